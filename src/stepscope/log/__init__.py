@@ -1,0 +1,1 @@
+"""The log's layout and a recording's options, shared by writer and reader."""

@@ -1,0 +1,1 @@
+"""Runs inside the job and writes the log."""

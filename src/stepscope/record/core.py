@@ -1,0 +1,75 @@
+"""The C++ core as Python sees it. `native/module.cpp` implements this interface."""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+import importlib.util
+from collections.abc import Callable
+from typing import Protocol, cast
+
+from stepscope.record import build
+
+
+class Core(Protocol):
+    def start(self, folder: str, header: str, segment_bytes: int, max_bytes: int) -> None:
+        """Record into a new subfolder of `folder`; `header` is the JSON of its first note."""
+
+    def stop(self) -> None: ...
+
+    def recording(self) -> bool: ...
+
+    def has_log(self) -> bool:
+        """Whether this process has written anything. The log opens at the first event."""
+
+    def note(self, line: str) -> None:
+        """Append one line of JSON to the notes."""
+
+    def now(self) -> int:
+        """The log's clock, in nanoseconds since the epoch."""
+
+    def mark_step(self, source: str, identity: int) -> None: ...
+
+    def record_operators(self, event_limit: int) -> None:
+        """Record operators for that many more events; 0 turns it off, -1 has no limit."""
+
+    def install(self, module_call_code: object, set_eval_frame: object) -> bool:
+        """Hook the CPU allocator, once. False if only part of the hook could be set."""
+
+    def on_collection(self, phase: str, info: dict[str, int]) -> None:
+        """For `gc.callbacks`: flags the blocks that the collector frees."""
+
+    def set_survey(self, survey: Callable[[int, int], None]) -> None:
+        """Have `survey(stack, count)` called at a safe point as loops go on.
+
+        It is called soon after an allocation site's count reaches 3, 4, 6, 8, 12, 16, ...,
+        unless a survey has run since that site's previous allocation.
+        """
+
+    def sites(self) -> list[tuple[str, int, int, int, int, int]]:
+        """(device, stack, live blocks, live bytes, allocations, new highs) of each site in use."""
+
+    def live_blocks(self, device: str, stack: int, limit: int) -> list[tuple[int, int, int]]:
+        """(address, size, allocation time) of a site's live blocks, oldest first.
+
+        More than `limit` are thinned evenly.
+        """
+
+    def heap_bytes(self) -> int:
+        """Bytes in use on the C heap, less recorded CPU tensors; -1 where libc cannot tell."""
+
+    def stack_of_node(self, sequence_number: int) -> int:
+        """The stack that made a recent autograd node, or 0."""
+
+    def fail_at_exit(self, status: int) -> None:
+        """Exit with `status` if the process would otherwise exit with 0."""
+
+
+@functools.cache
+def load() -> Core:
+    path = str(build.core_library())
+    loader = importlib.machinery.ExtensionFileLoader("stepscope_core", path)
+    spec = importlib.machinery.ModuleSpec("stepscope_core", loader, origin=path)
+    module = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return cast(Core, module)

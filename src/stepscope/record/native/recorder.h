@@ -1,0 +1,40 @@
+// What a device adapter may call. Every function is thread-safe, never takes the GIL and never
+// calls into an allocator, so it may run under an allocator's own lock.
+#pragma once
+
+#include <cstdint>
+
+#define STEPSCOPE_API __attribute__((visibility("default")))
+
+namespace stepscope {
+
+enum class DeviceType : uint8_t { kCpu, kCuda, kNpu };
+
+struct Place {
+  DeviceType type;
+  int index;
+  uint64_t stream;
+};
+
+// False before the start, after the stop and after a failure. Events are then ignored.
+STEPSCOPE_API bool recording();
+
+// `size` is the allocator's block, padding included. Time, thread and stack are the caller's.
+STEPSCOPE_API void on_alloc(Place place, uint64_t address, uint64_t size, uint64_t requested);
+
+// A block that was allocated before the recording began.
+STEPSCOPE_API void on_older_block(Place place, uint64_t address, uint64_t size, uint64_t requested);
+
+// The program gave the block up. With `pending`, it stays active until on_release.
+// Unknown addresses are ignored, and so is the stream.
+STEPSCOPE_API void on_free(Place place, uint64_t address, bool pending);
+STEPSCOPE_API void on_release(Place place, uint64_t address);
+
+// The pool took a range from the driver, or gave one back.
+STEPSCOPE_API void on_reserve(Place place, uint64_t address, uint64_t size);
+STEPSCOPE_API void on_unreserve(Place place, uint64_t address, uint64_t size);
+
+// A request was refused. `device_free` is what the driver had left, or -1 if unknown.
+STEPSCOPE_API void on_out_of_memory(Place place, uint64_t requested, int64_t device_free);
+
+}  // namespace stepscope
