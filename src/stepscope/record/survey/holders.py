@@ -1,0 +1,160 @@
+"""Matches a walk's tensors with a site's blocks, and lets the blocks vote on their holder."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from stepscope.log.notes import Cause, Holder
+from stepscope.record.survey import tensors
+from stepscope.record.survey.graphs import Kept
+from stepscope.record.survey.objects import is_a
+from stepscope.record.survey.paths import Path, fold
+from stepscope.record.survey.roots import Root
+from stepscope.record.survey.trails import Trails
+from stepscope.record.survey.walk import Walk
+
+_MOST_HOLDERS = 3
+_PADDING = 512  # device allocators round blocks up to this
+_SAVED_OBJECTS = 20_000
+
+
+@dataclass(eq=False)
+class Quarry:
+    """The blocks of one site that a search looks for."""
+
+    device: str
+    stack: int
+    sizes: dict[int, int]  # by address
+    replaced: bool  # its blocks get bigger, not more
+    direct: dict[int, set[int]] = field(default_factory=dict)  # addresses, by a walk's entry
+    saved: dict[int, set[int]] = field(default_factory=dict)  # the same, through the entry's graph
+
+
+def match(walk: Walk, graphs: list[Kept], quarries: list[Quarry]) -> None:
+    wanted: dict[int, list[Quarry]] = defaultdict(list)
+    for quarry in quarries:
+        quarry.direct, quarry.saved = defaultdict(set), defaultdict(set)
+        for address in quarry.sizes:
+            wanted[address].append(quarry)
+
+    def owners(tensor: object) -> list[tuple[Quarry, int]]:
+        address = tensors.storage_address(tensor)
+        if not address:
+            return [found for part in tensors.sparse_parts(tensor) for found in owners(part)]
+        return [
+            (quarry, address)
+            for quarry in wanted.get(address, ())
+            if quarry.device == tensors.device_of(tensor)
+        ]
+
+    for entry in walk.tensors:
+        for quarry, address in owners(walk.objects[entry]):
+            quarry.direct[entry].add(address)
+    for kept in graphs:
+        for entry, values in kept.saved():
+            for tensor in _tensors_in(values, walk):
+                for quarry, address in owners(tensor):
+                    quarry.saved[entry].add(address)
+
+
+def _tensors_in(values: list[object], outer: Walk) -> list[object]:
+    # What the walk has reached has an owner of its own, as a weight does.
+    values = [value for value in values if value is not None and not outer.reached(value)]
+    found = [value for value in values if is_a(value, tensors.Tensor)]
+    found += [grad for tensor in found if (grad := tensors.gradient(tensor)) is not None]
+    others = [value for value in values if not is_a(value, tensors.Tensor)]
+    if others:
+        inner = Walk(outer.user_modules)
+        inner.run([Root({str(i): value for i, value in enumerate(others)})], _SAVED_OBJECTS)
+        found += [inner.objects[entry] for entry in inner.tensors]
+    return found
+
+
+def vote(walk: Walk, trails: Trails, quarry: Quarry, time_ns: int) -> list[Holder]:
+    """The paths that hold the blocks, the main one first; none unless they explain the site."""
+    ballots = [
+        (path, {address for entry in path.entries for address in held[entry]}, held is quarry.saved)
+        for held in (quarry.direct, quarry.saved)
+        for path in fold(trails, held)
+    ]
+    ballots.sort(key=lambda ballot: (ballot[0].root.in_library, ballot[2], ballot[0].transience))
+    left = set(quarry.sizes)
+    holders: list[Holder] = []
+    partial = False
+    while ballots and len(holders) < _MOST_HOLDERS:
+        path, addresses, by_graph = max(ballots, key=lambda ballot: len(ballot[1] & left))
+        votes = len(addresses & left)
+        # One block proves nothing: the newest is always in some variable.
+        needed = max(1 if quarry.replaced else 2, holders[0].blocks // 4 if holders else 0)
+        if votes < needed:
+            break
+        left -= addresses
+        partial |= path.sampled or (by_graph and votes >= 16)
+        cause, view_bytes = _cause(walk, path, quarry, by_graph)
+        holders.append(_note(path, quarry, time_ns, cause, votes, view_bytes))
+    return holders if partial or 2 * len(left) <= len(quarry.sizes) else []
+
+
+def by_origin(
+    graphs: list[Kept], quarry: Quarry, time_ns: int, stack_of_node: Callable[[int], int]
+) -> list[Holder]:
+    """Where saved tensors cannot be read: the graph with the most nodes from the site's stack."""
+    votes = [(kept.stacks(stack_of_node)[quarry.stack], kept) for kept in graphs]
+    count, kept = max(votes, key=lambda pair: pair[0], default=(0, None))
+    if kept is None or count < 3:
+        return []
+    blocks = min(count, len(quarry.sizes))
+    return [_note(kept.path, quarry, time_ns, kept.path.cause or "graph", blocks, None)]
+
+
+def _cause(walk: Walk, path: Path, quarry: Quarry, by_graph: bool) -> tuple[Cause, int | None]:
+    if path.cause is not None and not (by_graph and path.cause == "parameter"):
+        return path.cause, None
+    if by_graph:
+        return "graph", None
+    items = {id(walk.objects[entry]): entry for entry in path.entries}.values()
+    if all(is_a(walk.objects[entry], torch.nn.Parameter) for entry in items):
+        return "parameter", None
+    if any(_is_optimizer(walk, entry) for entry in list(items)[:1]):
+        return "parameter", None
+    used: Counter[int] = Counter()
+    for entry in items:
+        for address in quarry.direct[entry]:
+            used[address] += tensors.used_bytes(walk.objects[entry])
+    small = [a for a, size in used.items() if 2 * size + _PADDING <= quarry.sizes[a]]
+    if 2 * len(small) > len(used):
+        return "view", sum(used[address] for address in small) // len(small)
+    return "kept", None
+
+
+def _is_optimizer(walk: Walk, entry: int) -> bool:
+    while entry >= 0:
+        if is_a(walk.objects[entry], torch.optim.Optimizer):
+            return True
+        entry = walk.parents[entry]
+    return False
+
+
+def _note(
+    path: Path, quarry: Quarry, time_ns: int, cause: Cause, blocks: int, view_bytes: int | None
+) -> Holder:
+    link = None if quarry.replaced or cause == "cycle" else path.container
+    return Holder(
+        time_ns=time_ns,
+        device=quarry.device,
+        stack=quarry.stack,
+        path=path.text,
+        owner=path.owner,
+        cause=cause,
+        blocks=blocks,
+        scope=path.root.scope,
+        in_library=path.root.in_library,
+        container=link.container if link else None,
+        length=link.length if link else None,
+        bound=path.bound,
+        view_bytes=view_bytes,
+    )
