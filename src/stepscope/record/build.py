@@ -45,7 +45,7 @@ def compiler() -> list[str]:
 
 
 def core_library() -> Path:
-    return _library("core", sorted(NATIVE.glob("*.cpp")), [], [])
+    return _library("core", sorted(NATIVE.glob("*.c*")), [], [])
 
 
 def adapter_library(
@@ -73,7 +73,7 @@ def _library(
     key = hashlib.sha256(
         repr((sys.version, torch.version.git_version, compile_flags, link_flags)).encode()
     )
-    for source in [*sources, *sorted(NATIVE.rglob("*.h"))]:
+    for source in [*sources, *sorted({h for s in sources for h in s.parent.glob("*.h")})]:
         key.update(source.read_bytes())
     folder = cache_folder("native") / (
         f"{sys.implementation.cache_tag}-{platform.machine()}-torch{torch.__version__}"
@@ -103,7 +103,6 @@ def _common_flags(torch_root: Path) -> list[str]:
 
     includes = [torch_root / "include", torch_root / "include/torch/csrc/api/include"]
     return [
-        "-std=c++20" if torch.__version__ >= "2.10" else "-std=c++17",
         "-O2",
         "-DNDEBUG",  # as in torch's wheels: RecordFunction's layout depends on it
         "-fPIC",
@@ -113,6 +112,14 @@ def _common_flags(torch_root: Path) -> list[str]:
         *(f"-isystem{path}" for path in [*includes, sysconfig.get_path("include")]),
         *shlex.split(os.environ.get("STEPSCOPE_CXXFLAGS", "")),
     ]
+
+
+def _language(source: Path) -> list[str]:
+    import torch
+
+    if source.suffix == ".c":
+        return ["-xc", "-std=gnu11"]
+    return ["-std=c++20" if torch.__version__ >= "2.10" else "-std=c++17"]
 
 
 def _build(
@@ -146,7 +153,7 @@ def _build(
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         objects = [f"{scratch}/{source.stem}.o" for source in sources]
         jobs = [
-            [*compile_flags, "-c", str(source), "-o", output]
+            [*_language(source), *compile_flags, "-c", str(source), "-o", output]
             for source, output in zip(sources, objects, strict=True)
         ]
         with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:

@@ -42,8 +42,8 @@ class Core(Protocol):
     def set_survey(self, survey: Callable[[int, int], None]) -> None:
         """Have `survey(stack, count)` called at a safe point as loops go on.
 
-        It is called soon after an allocation site's count reaches 3, 4, 6, 8, 12, 16, ...,
-        unless a survey has run since that site's previous allocation.
+        The core follows one site of the outermost running loop, and calls soon after its count
+        of allocations reaches 3, 4, 6, 8, 12, 16, ...
         """
 
     def sites(self) -> list[tuple[str, int, int, int, int, int]]:

@@ -1,0 +1,27 @@
+"""Explains a training or inference job. Importing this loads neither torch nor DuckDB."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stepscope.api.recording import start, step, stop
+    from stepscope.log.errors import StepscopeError
+
+__all__ = ["StepscopeError", "start", "step", "stop"]
+__version__ = "0.1.0"
+
+_HOMES = {
+    "start": "stepscope.api.recording",
+    "step": "stepscope.api.recording",
+    "stop": "stepscope.api.recording",
+    "StepscopeError": "stepscope.log.errors",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stepscope' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return value

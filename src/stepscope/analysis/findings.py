@@ -1,0 +1,32 @@
+"""What an analysis hands over."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    kind: str
+    summary: str
+    rank: int | None = None
+    pid: int | None = None
+    device: str | None = None
+    file: str | None = None
+    line: int | None = None
+    bytes: int | None = None
+    holder: str | None = None
+    operator: str | None = None
+    steps: tuple[int, int] | None = None
+    address: int | None = None
+    details: dict[str, str] = field(default_factory=dict)  # the lines under the summary, by label
+
+
+@dataclass
+class Verdict:
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what could not be seen or judged
+
+    def extend(self, other: Verdict) -> None:
+        self.findings += other.findings
+        self.notes += other.notes

@@ -1,0 +1,1 @@
+"""Memory that grows with every step and is never given back."""

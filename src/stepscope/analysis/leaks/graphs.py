@@ -1,0 +1,84 @@
+"""Autograd graphs that grow on the host heap, where no tensor allocator sees them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.analysis.leaks.growth import FEWEST_RISES
+from stepscope.analysis.leaks.loops import Loop
+from stepscope.store.run import Run
+from stepscope.store.tables import Ints, Row
+
+# A node with its edges and metadata, for when the heap is too noisy to measure.
+_TYPICAL_NODE_BYTES = 700
+_PLAUSIBLE_NODE_BYTES = (300, 1500)
+
+
+@dataclass(frozen=True)
+class GrowingGraph:
+    latest: Row  # a row of `graphs`
+    loop: Loop
+    first: int
+    last: int
+    nodes_per_step: float
+    bytes_per_step: float
+    measured: bool  # from the heap, rather than from the typical node
+
+
+def growing_graphs(run: Run, loops: list[Loop]) -> list[GrowingGraph]:
+    found = []
+    for latest in run.rows(
+        """SELECT * FROM graphs
+        QUALIFY row_number() OVER (PARTITION BY owner, scope ORDER BY time_ns DESC, nodes DESC) = 1"""
+    ):
+        counts = run.arrays(
+            """SELECT time_ns, coalesce(nodes, 0) AS nodes, heap_bytes FROM surveys LEFT JOIN (
+                SELECT time_ns, sum(nodes)::BIGINT AS nodes FROM graphs
+                WHERE owner = $owner AND scope IS NOT DISTINCT FROM $scope GROUP BY time_ns
+            ) USING (time_ns) WHERE complete OR nodes IS NOT NULL ORDER BY time_ns""",
+            owner=latest.owner,
+            scope=latest.scope,
+        )
+        graphs = (_judge(latest, loop, **counts) for loop in loops)
+        if graph := next(filter(None, graphs), None):
+            found.append(graph)
+    return found
+
+
+def _judge(
+    latest: Row, loop: Loop, time_ns: Ints, nodes: Ints, heap_bytes: Ints
+) -> GrowingGraph | None:
+    index = loop.index_of(time_ns)
+    # A look after the loop counts if it still finds the graph: locals are gone by then.
+    usable = np.flatnonzero((index >= 0) & ((index < len(loop)) | (nodes > 0)))
+    usable = usable[np.maximum.accumulate(nodes[usable]) > 0]
+    index, last_in_step = np.unique(index[usable][::-1], return_index=True)
+    usable = usable[::-1][last_in_step]
+    nodes, heap_bytes = nodes[usable], heap_bytes[usable]
+    if len(index) < 3 or index[-1] - index[0] < FEWEST_RISES - 1 or 2 * index[-1] < len(loop):
+        return None
+
+    slopes = np.diff(nodes) / np.diff(index)
+    rate = float(np.median(slopes))
+    # One that is dropped now and then, or has levelled off, strays from the straight line.
+    expected = nodes[0] + rate * (index[-1] - index[0])
+    if rate <= 0 or slopes.min() < 0 or slopes[-1] < rate / 2 or nodes[-1] < 0.75 * expected:
+        return None
+    if nodes[-1] < 2 * nodes[0]:  # a graph that follows the length of its batch
+        return None
+
+    inside = (index < len(loop)) & (heap_bytes >= 0)
+    heap_rate = _robust_slope(index[inside], heap_bytes[inside])
+    low, high = _PLAUSIBLE_NODE_BYTES
+    measured = low * rate <= heap_rate <= high * rate
+    bytes_per_step = heap_rate if measured else _TYPICAL_NODE_BYTES * rate
+    first = int(np.clip(index[0] - round(nodes[0] / rate) + 1, 0, index[0]))
+    return GrowingGraph(latest, loop, first, len(loop) - 1, rate, bytes_per_step, measured)
+
+
+def _robust_slope(x: Ints, y: Ints) -> float:
+    """Theil and Sen's: the median over all pairs, so that a cache filled once does not count."""
+    i, j = np.triu_indices(len(x), 1)
+    return float(np.median((y[j] - y[i]) / (x[j] - x[i]))) if len(i) else 0.0

@@ -1,0 +1,131 @@
+"""Measures how each allocation site's memory grows over a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.analysis.leaks.loops import Loop
+from stepscope.store.run import Run
+from stepscope.store.schema import FRAMEWORK_POOL
+from stepscope.store.tables import Ints
+
+FEWEST_RISES = 5
+_NEVER = np.iinfo(np.int64).max
+
+
+@dataclass(frozen=True)
+class Growth:
+    bytes_per_step: float
+    first: int  # indices into the loop's steps
+    last: int
+    total_bytes: int  # gained by the end; for a sawtooth, the height of a tooth
+    replaced: bool = False  # a few blocks get bigger, rather than more blocks being kept
+    sawtooth: bool = False  # the garbage collector frees it now and then
+
+
+@dataclass(frozen=True)
+class GrowingSite:
+    device: str
+    stack: int | None
+    loop: Loop
+    growth: Growth
+
+
+def lowest_levels(loop: Loop, alloc_ns: Ints, free_ns: Ints, sizes: Ints) -> Ints:
+    """The least that the blocks add up to in each step."""
+    times = np.concatenate([alloc_ns, free_ns])
+    order = np.argsort(times, kind="stable")
+    times = times[order]
+    levels = np.append(0, np.cumsum(np.concatenate([sizes, -sizes])[order]))
+    lowest: Ints = levels[np.searchsorted(times, loop.starts)]  # the level as each step begins
+    index = loop.index_of(times)
+    inside = (index >= 0) & (index < len(loop))
+    np.minimum.at(lowest, index[inside], levels[1:][inside])
+    return lowest
+
+
+def floor_growth(lowest: Ints, fewest_rises: int = FEWEST_RISES) -> Growth | None:
+    """Growth of the memory that is never given back, unless it has levelled off."""
+    floor = np.minimum.accumulate(lowest[::-1])[::-1]
+    rises = np.flatnonzero(np.diff(floor) > 0) + 1
+    if len(rises) < fewest_rises:
+        return None
+    first, last, end = int(rises[0]), int(rises[-1]), len(floor) - 1
+    # The first rise may hold set-up, so the rate is measured from there.
+    gained = int(floor[last] - floor[first])
+    most_released = int((np.maximum.accumulate(lowest) - lowest).max())
+    stopped = end - last > 1.5 * np.diff(rises).max()
+    middle = (first + end) // 2
+    slowing = 3 * (floor[end] - floor[middle]) < floor[middle] - floor[first]
+    if stopped or slowing or gained <= 2 * most_released:
+        return None
+    return Growth(gained / (last - first), first, last, int(floor[last] - floor[0]))
+
+
+def sawtooth_growth(born: Ints, collected: Ints, sizes: Ints) -> Growth | None:
+    """Garbage that piles up between collections, from the steps in which it was made and freed."""
+    if len(np.unique(born)) < FEWEST_RISES:
+        return None
+    first, last = int(born.min()), int(born.max())
+    rate = float(sizes.sum()) / (last - first + 1)
+    tooth = int(np.bincount(collected, weights=sizes).max())
+    # Garbage that goes a step or two later costs little, and any framework makes some.
+    if tooth < 4 * rate or np.average(collected - born, weights=sizes) < 2:
+        return None
+    return Growth(rate, first, int(collected.max()), tooth, sawtooth=True)
+
+
+def growing_sites(run: Run, loop: Loop, fewest_rises: int = FEWEST_RISES) -> Iterator[GrowingSite]:
+    sites = run.rows(
+        """SELECT device, coalesce(stack, 0) AS stack FROM blocks
+        WHERE pool = $pool AND NOT coalesce(older, false) AND alloc_ns <= $end GROUP BY ALL
+        HAVING count(*) >= $rises AND max(alloc_ns) >= $start
+           AND bool_or(by_collector OR coalesce(free_ns, $end) >= $last_start)""",
+        pool=FRAMEWORK_POOL,
+        start=int(loop.starts[0]),
+        last_start=int(loop.starts[-1]),
+        end=loop.end_ns,
+        rises=fewest_rises,
+    )
+    if not sites:
+        return
+    devices, stacks = zip(*sites, strict=True)
+    run.register("suspects", {"site": range(len(sites)), "device": devices, "suspect": stacks})
+    blocks = run.arrays(
+        f"""SELECT site, alloc_ns, coalesce(free_ns, {_NEVER}) AS free_ns, size_bytes,
+            coalesce(by_collector, false) AS by_collector
+        FROM blocks JOIN suspects ON blocks.device = suspects.device AND coalesce(stack, 0) = suspect
+        WHERE pool = $pool AND NOT coalesce(older, false) AND alloc_ns <= $end ORDER BY site""",
+        pool=FRAMEWORK_POOL,
+        end=loop.end_ns,
+    )
+    edges = np.searchsorted(blocks.pop("site"), np.arange(len(sites) + 1))
+    for site, start, stop in zip(sites, edges, edges[1:], strict=False):
+        own = {name: column[start:stop] for name, column in blocks.items()}
+        if growth := _measure(loop, fewest_rises, **own):
+            yield GrowingSite(site.device, site.stack or None, loop, growth)
+
+
+def _measure(
+    loop: Loop,
+    fewest_rises: int,
+    alloc_ns: Ints,
+    free_ns: Ints,
+    size_bytes: Ints,
+    by_collector: Ints,
+) -> Growth | None:
+    born, died = loop.index_of(alloc_ns), loop.index_of(free_ns)
+    garbage = by_collector & (born >= 0) & (died < len(loop))
+    if garbage.any() and (
+        growth := sawtooth_growth(born[garbage], died[garbage], size_bytes[garbage])
+    ):
+        return growth
+    growth = floor_growth(lowest_levels(loop, alloc_ns, free_ns, size_bytes), fewest_rises)
+    if not growth:
+        return None
+    counts = lowest_levels(loop, alloc_ns, free_ns, np.ones_like(size_bytes))
+    replaced = bool(counts[growth.last] - counts[growth.first] < fewest_rises - 1)
+    return Growth(growth.bytes_per_step, growth.first, growth.last, growth.total_bytes, replaced)

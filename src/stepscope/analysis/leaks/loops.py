@@ -1,0 +1,45 @@
+"""The loops that growth is judged against."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.store.run import Run
+from stepscope.store.tables import Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    numbers: Ints
+    starts: Ints
+    end_ns: int
+    clock: str
+    marked: bool
+    is_main: bool
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def index_of(self, times: Ints) -> Ints:
+        """The step that each time lies in: -1 before the loop, `len(self)` after it."""
+        inside = np.searchsorted(self.starts, times, side="right") - 1
+        return np.where(times > self.end_ns, len(self), inside)
+
+
+def loops_of(run: Run) -> list[Loop]:
+    every = "(SELECT 0 AS loop, * FROM steps UNION ALL BY NAME SELECT * FROM loops)"
+    loops = []
+    for row in run.rows(
+        f"""SELECT loop, any_value(clock) AS clock, any_value(marked) AS marked,
+        max(end_ns) AS end_ns FROM {every} WHERE start_ns IS NOT NULL GROUP BY loop ORDER BY loop"""
+    ):
+        steps = run.arrays(
+            f"SELECT step, start_ns FROM {every} WHERE loop = $loop ORDER BY start_ns",
+            loop=row.loop,
+        )
+        loops.append(
+            Loop(steps["step"], steps["start_ns"], row.end_ns, row.clock, row.marked, not row.loop)
+        )
+    return loops

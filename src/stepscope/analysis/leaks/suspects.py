@@ -1,0 +1,76 @@
+"""Joins growing sites with what the surveys saw, and merges those that have one holder."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from stepscope.analysis.leaks.growth import GrowingSite
+from stepscope.analysis.sites import Line, line_of
+from stepscope.store.run import Run
+from stepscope.store.tables import Row
+
+# Blocks of the site, as a WHERE clause. Takes the parameters of `Suspect.where`.
+OF_SITE = "device = $device AND stack IS NOT DISTINCT FROM $stack"
+
+
+@dataclass(frozen=True)
+class Suspect:
+    site: GrowingSite
+    holder: Row | None  # a row of `holders`
+    line: Line
+    in_backward: bool
+    address: int | None
+    operator: str | None
+
+    @property
+    def where(self) -> dict[str, object]:
+        return {"device": self.site.device, "stack": self.site.stack}
+
+    @property
+    def cause(self) -> str | None:
+        if self.site.growth.sawtooth:
+            return "cycle"
+        return self.holder.cause if self.holder else None
+
+
+def examine(run: Run, site: GrowingSite) -> Suspect:
+    where = {"device": site.device, "stack": site.stack}
+    # A sawtooth may have been surveyed just after a collection, when only its newest block lived.
+    holder = run.row(
+        f"""SELECT * FROM holders WHERE device = $device AND stack = coalesce($stack, 0)
+        ORDER BY {"cause = 'cycle' DESC," if site.growth.sawtooth else ""} time_ns DESC, blocks DESC
+        LIMIT 1""",
+        **where,
+    )
+    # Only the blocks that outlive a step count: one stack also makes every layer's temporaries.
+    kept = run.rows(
+        f"""SELECT forward_stack, operator
+        FROM blocks WHERE {OF_SITE} AND alloc_ns <= $end GROUP BY 1, 2
+        ORDER BY operator IS NULL,
+            sum(size_bytes::DOUBLE * (least(coalesce(free_ns, $end), $end) - alloc_ns)) DESC
+        LIMIT 1""",
+        end=site.loop.end_ns,
+        **where,
+    )[0]
+    address = run.value(
+        f"""SELECT address FROM blocks WHERE {OF_SITE} AND alloc_ns <= $end
+        ORDER BY coalesce(free_ns, $end) >= $end DESC, alloc_ns < $start, alloc_ns LIMIT 1""",
+        start=int(site.loop.starts[site.growth.first]),
+        end=site.loop.end_ns,
+        **where,
+    )
+    line = line_of(run, kept.forward_stack or site.stack)
+    return Suspect(site, holder, line, bool(kept.forward_stack), address, kept.operator)
+
+
+def merge(suspects: list[Suspect]) -> list[list[Suspect]]:
+    """Groups that share a loop, a device and a holder (or, with none, a line); largest first."""
+    groups: defaultdict[object, list[Suspect]] = defaultdict(list)
+    for suspect in sorted(suspects, key=lambda s: -s.site.growth.bytes_per_step):
+        holder = suspect.holder
+        owner = (holder.owner, holder.scope) if holder else suspect.line
+        if suspect.site.growth.sawtooth and not (holder and holder.cause == "cycle"):
+            owner = "the collector"
+        groups[id(suspect.site.loop), suspect.site.device, owner].append(suspect)
+    return list(groups.values())

@@ -1,0 +1,26 @@
+"""From a stack to the user's own line."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from stepscope.store.run import Run
+
+
+@dataclass(frozen=True)
+class Line:
+    file: str | None = None
+    line: int | None = None
+    code: str | None = None
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}" if self.file else "an unknown line"
+
+    def __str__(self) -> str:
+        return f"{self.place}   {self.code}" if self.code else self.place
+
+
+def line_of(run: Run, stack: int | None) -> Line:
+    row = run.row("SELECT file, line, code FROM sites WHERE stack = $stack", stack=stack)
+    return Line(*row) if row else Line()

@@ -1,0 +1,100 @@
+"""`start`, `stop` and `step`: recording from inside a script or notebook."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from stepscope.log.errors import StepscopeError
+from stepscope.log.folders import create_run
+from stepscope.log.injection import injection_variables
+from stepscope.log.options import RUN_VARIABLE, Options, as_variables
+from stepscope.record import core, session
+
+_FAIL_ON_STATUS = 3
+
+
+@dataclass
+class _Started:
+    """A recording that `start` began, as opposed to one that a launcher did."""
+
+    run: Path
+    pid: int
+    former_variables: dict[str, str | None]
+
+
+_started: _Started | None = None
+
+
+def start(output: str | os.PathLike[str] | None = None, *, ops: str | None = None) -> Path:
+    """Record this process, and those that it starts, until `stop()` or its exit.
+
+    `output` and `ops` are `-o` and `--ops` of `stepscope run`; the STEPSCOPE_* variables are
+    obeyed too. Returns the run's folder. If a recording is already going on, it carries on.
+    """
+    global _started
+    try:
+        import torch  # noqa: F401  (under a launcher, this import starts the recording)
+    except ImportError as error:
+        raise StepscopeError(f"recording needs torch, which failed to import: {error}") from None
+    if running := session.current():
+        return running.run
+    if launched := os.environ.get(RUN_VARIABLE):  # the launcher has said why it cannot record
+        return Path(launched)
+
+    options = Options.read(os.environ, output=output and os.fspath(output), ops=ops)
+    core.load()  # before the folder is made, so that a failed build leaves none behind
+    run = create_run(options.output, sys.orig_argv)
+    variables = {**as_variables({"ops": ops}), **injection_variables(run, os.environ)}
+    former = {name: os.environ.get(name) for name in variables}
+    _started = _Started(run.absolute(), os.getpid(), former)
+    os.environ.update(variables)
+    session.begin(run, options)
+    atexit.register(stop)
+    return _started.run
+
+
+def step() -> None:
+    """End a step. Without it, steps are found by themselves. Does nothing unless recording."""
+    if running := session.current():
+        running.steps.mark()
+
+
+def stop() -> Path | None:
+    """End the recording, print its findings on stderr and return the run's folder.
+
+    Under `stepscope run` the whole job is recorded and reported, so this only returns the folder.
+    """
+    global _started
+    running = session.current()
+    if not running or not _started or _started.pid != os.getpid():
+        return running.run if running else None
+    started, _started = _started, None
+    atexit.unregister(stop)
+    session.end()
+    for name, value in started.former_variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    if call_command("finish", str(started.run)) == _FAIL_ON_STATUS:
+        running.core.fail_at_exit(_FAIL_ON_STATUS)
+    return started.run
+
+
+def call_command(*arguments: str) -> int:
+    """Run a stepscope command in a process of its own, which keeps DuckDB out of the job's."""
+    done = subprocess.run(
+        [sys.executable, "-m", "stepscope", *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    sys.stderr.write(done.stdout)  # a notebook shows sys.stderr, not the descriptor
+    return done.returncode

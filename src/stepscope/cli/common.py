@@ -1,0 +1,43 @@
+"""What several commands share."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+import click
+
+from stepscope.log.options import read_option
+
+if TYPE_CHECKING:
+    from stepscope.store.run import Run
+
+FAIL_ON_STATUS = 3
+
+fail_on_option = click.option(
+    "--fail-on", metavar="KINDS", help="Exit with status 3 on a finding of these kinds, e.g. leak."
+)
+
+
+def open_path(path: str) -> Run:
+    from stepscope.store.run import open_run
+
+    return open_run(path)
+
+
+def show_findings(
+    path: str, fail_on: str | None, *, as_json: bool = False, stderr: bool = False
+) -> int:
+    """Print the report and return the exit status that it calls for."""
+    kinds = read_option("fail_on", fail_on, os.environ) or ()
+
+    from stepscope.analysis.diagnosis import diagnose
+    from stepscope.report import as_json as json_report
+    from stepscope.report import terminal
+
+    diagnosis = diagnose(open_path(path))
+    if as_json:
+        click.echo(json_report.render_json(diagnosis))
+    else:
+        terminal.print_report(terminal.make_console(stderr=stderr), diagnosis, path)
+    return FAIL_ON_STATUS if any(finding.kind in kinds for finding in diagnosis.findings) else 0

@@ -1,0 +1,98 @@
+"""`stepscope doctor`: can this environment be recorded, and what in it changes the results?"""
+
+from __future__ import annotations
+
+import os
+import platform
+import shlex
+import sys
+from collections.abc import Iterator
+
+import click
+
+from stepscope.log.errors import StepscopeError
+
+Check = tuple[str, str, str]  # ok, info, warn or fail; the subject; what was found
+
+# For each variable: what it is for, and the values at which it distorts a recording.
+_VARIABLES: dict[str, tuple[str, dict[str, str]]] = {
+    "TORCH_SHOW_CPP_STACKTRACES": ("1 adds C++ stacks to torch's errors", {}),
+    "ASCEND_GLOBAL_LOG_LEVEL": (
+        "0 turns on CANN's debug log",
+        dict.fromkeys("01", "this much logging slows the host, so step times will mislead"),
+    ),
+    "ASCEND_PROCESS_LOG_PATH": ("where CANN writes its logs; ~/ascend/log by default", {}),
+    "ASCEND_LAUNCH_BLOCKING": (
+        "1 makes NPU errors appear at their own line",
+        {"1": "every operator waits for the device, so step times will mislead"},
+    ),
+    "CUDA_LAUNCH_BLOCKING": (
+        "1 makes CUDA errors appear at their own line",
+        {"1": "every operator waits for the device, so step times will mislead"},
+    ),
+    "TASK_QUEUE_ENABLE": (
+        "how torch_npu queues operators",
+        {"2": "operators' workspaces bypass the allocator, and are not recorded"},
+    ),
+}
+
+
+@click.command()
+def doctor() -> None:
+    """Check the compiler, torch, the devices and the debugging variables."""
+    from stepscope.report.terminal import make_console, print_line
+
+    console = make_console()
+    styles = {"ok": "green", "info": "dim", "warn": "yellow", "fail": "bold red"}
+    failed = False
+    for checks in (_check_recorder(), _check_variables()):
+        for level, subject, text in checks:
+            print_line(console, level, f"{subject:<27}{text}", styles[level])
+            failed |= level == "fail"
+    sys.exit(1 if failed else 0)
+
+
+def _check_recorder() -> Iterator[Check]:
+    from stepscope.record import build, core
+
+    yield "ok", "python", f"{platform.python_version()} at {sys.executable}"
+    has_compiler = True
+    try:
+        yield "ok", "compiler", shlex.join(build.compiler())
+    except StepscopeError as error:
+        has_compiler = False
+        yield "fail", "compiler", str(error)
+    try:
+        import torch
+    except Exception as error:
+        yield (
+            "fail",
+            "torch",
+            f"cannot be imported ({error}). Recording needs it; reading does not.",
+        )
+        return
+    yield "ok", "torch", str(torch.__version__)
+    if has_compiler:
+        try:
+            core.load()
+            yield "ok", "recorder", str(build.core_library())
+        except (StepscopeError, ImportError) as error:
+            yield "fail", "recorder", str(error)
+
+    from stepscope.record import devices
+
+    for line in devices.describe() or ["no accelerator; CPU memory is recorded"]:
+        yield "ok", "devices", line
+
+
+def _check_variables() -> Iterator[Check]:
+    for name, (purpose, warnings) in _VARIABLES.items():
+        value = os.environ.get(name)
+        if value is None:
+            yield "info", name, f"unset: {purpose}"
+        elif value in warnings:
+            yield "warn", name, f"{value}: {warnings[value]}"
+        elif name.endswith("_PATH") and os.path.exists(value) and not os.access(value, os.W_OK):
+            yield "warn", name, f"{value} is not writable, so the logs will be lost"
+        else:
+            yield "ok", name, value

@@ -1,0 +1,45 @@
+"""The `stepscope` command."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+
+import click
+
+import stepscope
+from stepscope.cli import doctor, reading, recording
+from stepscope.log.errors import StepscopeError
+
+USAGE_STATUS = 2
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(stepscope.__version__, prog_name="stepscope")
+def cli() -> None:
+    """Explain a training or inference job on Ascend NPU, CUDA or CPU.
+
+    Start with `stepscope run train.py`, or see `stepscope demo`.
+    """
+
+
+for _command in (
+    recording.run,
+    recording.demo,
+    recording.finish,
+    reading.report,
+    reading.query,
+    doctor.doctor,
+):
+    cli.add_command(_command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        cli.main(arguments, prog_name="stepscope")
+    except StepscopeError as error:
+        click.echo(f"error: {error}", err=True)
+        sys.exit(USAGE_STATUS)
+    except BrokenPipeError:  # as in `stepscope query ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,90 @@
+"""Commands that record: `run` and `demo`."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from stepscope.cli.common import fail_on_option, show_findings
+from stepscope.log.errors import StepscopeError
+from stepscope.log.folders import create_run
+from stepscope.log.options import Options, as_variables
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("-o", "--output", metavar="DIR", help="Folder of the run.  [stepscope-runs/NNNN]")
+@click.option(
+    "--ops",
+    metavar="all|none|STEPS",
+    help="When to record operators and their tensors.  [through step 20]",
+)
+@click.option("--max-size", metavar="SIZE", help="Drop the oldest detail beyond this.  [2GiB]")
+@fail_on_option
+@click.argument(
+    "job", nargs=-1, required=True, type=click.UNPROCESSED, metavar="SCRIPT.py [ARGS]..."
+)
+def run(job: tuple[str, ...], **given: str | None) -> None:
+    """Record a job, then print its findings on stderr.
+
+    \b
+    stepscope run train.py --epochs 1
+    stepscope run -- torchrun --nproc-per-node 2 train.py
+
+    Each option can also be set in the environment, as in STEPSCOPE_FAIL_ON=leak.
+    """
+    from stepscope.launch.job import job_command
+
+    options = Options.read(os.environ, **given)
+    command = job_command(job)
+    _record(command, create_run(options.output, command), given)
+
+
+@click.command()
+@click.option("-o", "--output", metavar="DIR", help="Folder of the run.  [stepscope-runs/NNNN]")
+def demo(output: str | None) -> None:
+    """Record a small training job that has a leak."""
+    if not importlib.util.find_spec("torch"):
+        raise StepscopeError("the demo trains a model, so it needs torch. Run `pip install torch`.")
+    folder = create_run(Options.read(os.environ, output=output).output, ["stepscope", "demo"])
+    script = shutil.copyfile(Path(__file__).with_name("demo_job.py.txt"), folder / "train.py")
+    click.echo(f"$ stepscope run {script}", err=True)
+    _record([sys.executable, str(script)], folder, {})
+
+
+@click.command(hidden=True)
+@click.argument("folder")
+def finish(folder: str) -> None:
+    """Finish and report a run that `stepscope.start()` recorded."""
+    with contextlib.suppress(ValueError):
+        folder = str(Path(folder).relative_to(Path.cwd()))
+    sys.exit(_finish(Path(folder), None, None))
+
+
+def _record(command: Sequence[str], folder: Path, given: dict[str, str | None]) -> None:
+    from stepscope.launch.job import exit_like, run_job
+
+    status = run_job(command, folder, as_variables(given))
+    try:
+        verdict = _finish(folder, status, given.get("fail_on"))
+    except Exception as error:  # the job's own status matters more than our report
+        click.echo(f"stepscope: no report: {error}", err=True)
+        verdict = 2 if Options.read(os.environ, **given).fail_on else 0
+    sys.exit(exit_like(status) or verdict)
+
+
+def _finish(folder: Path, status: int | None, fail_on: str | None) -> int:
+    from stepscope.store.fold import finish_run
+
+    try:
+        finish_run(folder, status)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        click.echo(f"stepscope: {folder} keeps its logs, as tables do not fit: {cause}", err=True)
+    return show_findings(str(folder), fail_on, stderr=True)

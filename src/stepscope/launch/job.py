@@ -1,0 +1,92 @@
+"""Runs the job with the recorder injected. Its streams, signals and exit status pass through."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from stepscope.log.errors import StepscopeError
+from stepscope.log.injection import injection_variables
+
+_FORWARDED = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+
+
+def job_command(arguments: Sequence[str]) -> list[str]:
+    """`train.py ARGS` runs under Python; anything else is a command."""
+    program = arguments[0]
+    if program.endswith(".py"):
+        if not os.path.isfile(program):
+            raise StepscopeError(f"there is no script {program}. Check the path.")
+        return [_job_python(), *arguments]
+    if not shutil.which(program):
+        raise StepscopeError(
+            f"{program} is neither a .py script nor a command that can be run. "
+            "Write `stepscope run train.py`, or `stepscope run -- COMMAND ...`."
+        )
+    return list(arguments)
+
+
+def _job_python() -> str:
+    """Ours, unless we are installed apart from torch (pipx, say): then the user's own."""
+    if any(Path(entry, "torch").is_dir() for entry in sys.path if entry):
+        return sys.executable
+    return shutil.which("python") or shutil.which("python3") or sys.executable
+
+
+def run_job(command: Sequence[str], run: Path, variables: Mapping[str, str]) -> int:
+    """Returns the exit status, or the negated signal that ended the job."""
+    environment = {**os.environ, **variables, **injection_variables(run, os.environ)}
+    try:
+        job = subprocess.Popen(command, env=environment, close_fds=False)
+    except OSError as error:
+        raise StepscopeError(f"cannot start {command[0]}: {error.strerror}.") from None
+    with _forwarding_signals(job):
+        return job.wait()
+
+
+@contextlib.contextmanager
+def _forwarding_signals(job: subprocess.Popen[bytes]) -> Iterator[None]:
+    def forward(number: int, frame: object) -> None:
+        # A terminal sends Ctrl-C and Ctrl-\ to the job itself; twice would cut its clean-up short.
+        if not (number in (signal.SIGINT, signal.SIGQUIT) and _in_foreground()):
+            job.send_signal(number)
+
+    numbers = [signal.Signals[name] for name in _FORWARDED]
+    former = {
+        number: signal.signal(number, forward)
+        for number in numbers
+        if signal.getsignal(number) != signal.SIG_IGN
+    }
+    try:
+        yield
+    finally:
+        for number, handler in former.items():
+            signal.signal(number, handler)
+
+
+def _in_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb") as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def exit_like(status: int) -> int:
+    """End as the job did, so that a shell or scheduler sees the same signal."""
+    if status < 0:
+        import resource
+
+        sys.stderr.flush()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would overwrite the job's core
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+        return 128 - status
+    return status

@@ -1,0 +1,28 @@
+"""Tells the user's own source files from libraries', by path alone."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+
+_OWN_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+_LIBRARY = re.compile(
+    r"""
+      (^|/)(site|dist)-packages/
+    | /lib(64)?/python\d\.\d+t?/
+    | /torchinductor_[^/]*/
+    | (^|/)torch(_npu)?/   # checkouts of torch, and the shortened paths in profilers' traces
+    | /bin/[^/.]+$         # console scripts, such as torchrun
+    | ^<(?!stdin|string|ipython-input|python-input)
+    """,
+    re.VERBOSE,
+)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_user_file(path: str) -> bool:
+    if not path or path.startswith(_OWN_PACKAGE):
+        return False
+    return not _LIBRARY.search(path.replace("\\", "/"))

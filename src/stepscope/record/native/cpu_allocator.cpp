@@ -1,0 +1,68 @@
+#include "cpu_allocator.h"
+
+#include <c10/core/CPUAllocator.h>
+
+#include <cstring>
+
+#include "recorder.h"
+
+namespace stepscope {
+namespace {
+
+constexpr Place kHost{DeviceType::kCpu, 0, 0};
+
+c10::Allocator* original;
+c10::DeleterFnPtr original_deleter;
+
+void report_and_delete(void* pointer) {
+  on_free(kHost, uintptr_t(pointer), false);  // first, or another thread could reuse the address
+  original_deleter(pointer);
+}
+
+// Has no fields, so that it can take the place of torch's own allocator. Delegating, rather than
+// allocating, keeps torch.profiler's memory figures right.
+struct ReportingAllocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t size) override {
+    c10::DataPtr block;
+    try {
+      block = original->allocate(size);
+    } catch (const c10::Error&) {
+      on_out_of_memory(kHost, size, -1);
+      throw;
+    }
+    if (block.get() && block.get() == block.get_context() &&
+        block.compare_exchange_deleter(original_deleter, report_and_delete)) {
+      on_alloc(kHost, uintptr_t(block.get()), size, size);
+    }
+    return block;
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return report_and_delete; }
+
+  void copy_data(void* to, const void* from, size_t count) const override {
+    original->copy_data(to, from, count);
+  }
+};
+
+}  // namespace
+
+bool hook_cpu_allocator() {
+  static auto* reporting = new ReportingAllocator;
+  original = c10::GetCPUAllocator();
+  original_deleter = original->raw_deleter();
+  if (!original_deleter) return false;
+  if (original != c10::GetDefaultCPUAllocator()) {
+    c10::SetCPUAllocator(reporting, UINT8_MAX);
+    return false;
+  }
+  // deepcopy, unpickling and UntypedStorage(n) go straight to the default allocator, whatever
+  // SetCPUAllocator says. So the default object, which is only a vtable pointer, becomes ours.
+  static void* copy;
+  c10::Allocator* in_place = original;
+  std::memcpy(&copy, static_cast<void*>(in_place), sizeof copy);
+  original = reinterpret_cast<c10::Allocator*>(&copy);
+  std::memcpy(static_cast<void*>(in_place), static_cast<void*>(reporting), sizeof copy);
+  return c10::GetDefaultCPUAllocator()->allocate(1).get_deleter() == report_and_delete;
+}
+
+}  // namespace stepscope

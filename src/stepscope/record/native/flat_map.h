@@ -1,0 +1,91 @@
+// A hash map from non-zero 64-bit keys, with no allocation per entry: it sits on every allocation.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+namespace stepscope {
+
+template <typename Value>
+class FlatMap {
+ public:
+  Value* find(uint64_t key) {
+    Slot& slot = slots_[probe(key)];
+    return slot.key ? &slot.value : nullptr;
+  }
+
+  // A new entry is value-initialised. The reference lasts until the next insertion or erasure.
+  Value& operator[](uint64_t key) {
+    size_t at = probe(key);
+    if (!slots_[at].key) {
+      if (2 * ++size_ > slots_.size()) {
+        grow();
+        at = probe(key);
+      }
+      slots_[at] = {key, Value{}};
+    }
+    return slots_[at].value;
+  }
+
+  void erase(uint64_t key) {
+    size_t hole = probe(key);
+    if (!slots_[hole].key) return;
+    --size_;
+    // Shift later entries back, so that no probe meets a gap before its key.
+    for (size_t at = next(hole); slots_[at].key; at = next(at)) {
+      if (((at - home(slots_[at].key)) & mask()) >= ((at - hole) & mask())) {
+        slots_[hole] = slots_[at];
+        hole = at;
+      }
+    }
+    slots_[hole].key = 0;
+  }
+
+  template <typename Visit>
+  void for_each(Visit visit) {
+    for (Slot& slot : slots_) {
+      if (slot.key) visit(slot.value);
+    }
+  }
+
+  size_t size() const { return size_; }
+  size_t heap_bytes() const { return slots_.size() * sizeof(Slot); }
+
+ private:
+  struct Slot {
+    uint64_t key;
+    Value value;
+  };
+
+  size_t mask() const { return slots_.size() - 1; }
+  size_t next(size_t at) const { return (at + 1) & mask(); }
+  size_t home(uint64_t key) const {
+    return ((key ^ (key >> 29)) * 0x9e3779b97f4a7c15 >> 32) & mask();
+  }
+
+  size_t probe(uint64_t key) const {
+    size_t at = home(key);
+    while (slots_[at].key && slots_[at].key != key) at = next(at);
+    return at;
+  }
+
+  void grow() {
+    std::vector<Slot> old(2 * slots_.size());
+    old.swap(slots_);
+    for (Slot& slot : old) {
+      if (slot.key) slots_[probe(slot.key)] = slot;
+    }
+  }
+
+  std::vector<Slot> slots_ = std::vector<Slot>(256);
+  size_t size_ = 0;
+};
+
+inline uint64_t mix(uint64_t hash, uint64_t value) {
+  hash = (hash ^ value) * 0x9e3779b97f4a7c15;
+  return (hash ^ (hash >> 31)) | 1;
+}
+
+}  // namespace stepscope

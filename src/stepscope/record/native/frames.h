@@ -1,0 +1,31 @@
+// Reads the calling thread's Python frames without the GIL. That is safe because a thread's
+// frames, and the code objects that they keep alive, change only when that thread runs Python.
+#pragma once
+
+#include <stddef.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct {
+  void* code;
+  int offset;  // of the instruction, in bytes
+} RawFrame;
+
+// Fills `frames`, innermost first. `module` gets the first argument of the innermost `module_code`.
+int read_frames(RawFrame* frames, int capacity, const void* module_code, void** module);
+
+// Each writes UTF-8, cut to fit and terminated.
+void read_file_name(void* code, char* out, size_t capacity);
+void read_function_name(void* code, char* out, size_t capacity);
+
+int read_line(RawFrame frame);
+const char* read_type_name(void* object);
+
+// Has `callback` called, with the GIL held, before any code object is destroyed.
+void watch_code_deaths(void (*callback)(void* code));
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,119 @@
+#include "ledger.h"
+
+#include <algorithm>
+
+namespace stepscope {
+
+std::string Ledger::device_name(uint16_t device) {
+  auto type = DeviceType(device >> 8);
+  if (type == DeviceType::kCpu) return "cpu";
+  return (type == DeviceType::kCuda ? "cuda:" : "npu:") + std::to_string(device & 0xff);
+}
+
+// 0 is the CPU.
+uint16_t Ledger::place_id(Place place) {
+  if (place.type == DeviceType::kCpu) return 0;
+  constexpr size_t kMostStreams = 60000;
+  if (places_.size() > kMostStreams) place.stream = 0;
+  uint16_t& id = places_[mix(mix(0, place.stream), device_id(place))];
+  if (!id) {
+    id = places_.size();
+    log_.note("{\"note\":\"place\",\"id\":" + std::to_string(id) + ",\"device\":\"" +
+              device_name(device_id(place)) + "\",\"stream\":" + std::to_string(int64_t(place.stream)) + "}");
+  }
+  return id;
+}
+
+uint32_t Ledger::allocate(Place place, Record birth) {
+  if (find(place, birth.address)) {  // its free went unseen
+    Record event = birth;
+    event.flags = 0;
+    free(place, event);
+    release(place, event);
+  }
+  birth.kind = kAlloc;
+  birth.place = place_id(place);
+  birth.id = ++last_block_;
+  log_.append(birth);
+
+  uint32_t& number = site_numbers_[uint64_t(device_id(place) + 1) << 32 | birth.stack];
+  if (!number) {
+    sites_.push_back({device_id(place), birth.stack, 0, 0, 0, 0, 0, birth.id, 0, birth.id});
+    number = sites_.size();
+  }
+  Site& site = sites_[number - 1];
+  ++site.allocations;
+  ++site.live_blocks;
+  site.live_bytes += birth.size;
+  site.previous_block = site.last_block;
+  site.last_block = birth.id;
+  if (site.live_bytes > site.highest_bytes) {
+    site.highest_bytes = site.live_bytes;
+    ++site.new_highs;
+  }
+  blocks_[key(place, birth.address)] = {birth, number - 1, false};
+  return number - 1;
+}
+
+void Ledger::free(Place place, Record event) {
+  Block* block = find(place, event.address);
+  if (!block || block->pending) return;
+  event.kind = kFree;
+  event.id = block->birth.id;
+  log_.append(event);
+  Site& site = sites_[block->site];
+  --site.live_blocks;
+  site.live_bytes -= block->birth.size;
+  block->pending = event.flags & kPending;
+  if (!block->pending) blocks_.erase(key(place, event.address));
+}
+
+void Ledger::release(Place place, Record event) {
+  Block* block = find(place, event.address);
+  if (!block || !block->pending) return;
+  event.kind = kRelease;
+  event.id = block->birth.id;
+  log_.append(event);
+  blocks_.erase(key(place, event.address));
+}
+
+// A reserve record's id is the device's reserved total afterwards.
+void Ledger::reserve(Place place, Record event) {
+  Record& last = last_reserve_[device_id(place)];
+  event.kind = kReserve;
+  event.place = place_id(place);
+  event.id = std::max<int64_t>(0, last.id + event.size);
+  log_.append(last = event);
+}
+
+void Ledger::carry_into_new_segment() {
+  auto carry = [&](Record record) {
+    record.flags |= kCarried;
+    log_.append(record);
+  };
+  last_reserve_.for_each(carry);
+  blocks_.for_each([&](Block& block) {
+    if (!block.pending) carry(block.birth);
+  });
+}
+
+std::vector<Record> Ledger::live_blocks(const std::string& device, uint32_t stack) {
+  std::vector<Record> found;
+  blocks_.for_each([&](Block& block) {
+    if (!block.pending && block.birth.stack == stack &&
+        device_name(sites_[block.site].device) == device) {
+      found.push_back(block.birth);
+    }
+  });
+  std::sort(found.begin(), found.end(), [](auto& a, auto& b) { return a.id < b.id; });
+  return found;
+}
+
+// What the recorded CPU tensors, and this ledger, take of the C heap.
+int64_t Ledger::host_bytes() const {
+  int64_t total = blocks_.heap_bytes();
+  for (const Site& site : sites_) total += site.device == 0 ? site.live_bytes : 0;
+  return total;
+}
+
+}  // namespace stepscope

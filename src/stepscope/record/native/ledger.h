@@ -1,0 +1,64 @@
+// The live blocks, and counters for each allocation site.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "flat_map.h"
+#include "log_writer.h"
+#include "recorder.h"
+
+namespace stepscope {
+
+struct Site {
+  uint16_t device;
+  uint32_t stack;
+  int64_t live_blocks, live_bytes, highest_bytes;
+  uint64_t allocations, new_highs;
+  uint64_t first_block, previous_block, last_block;  // ids count all allocations, so they tell time
+};
+
+struct Block {
+  Record birth;
+  uint32_t site;
+  bool pending;
+};
+
+class Ledger {
+ public:
+  explicit Ledger(LogWriter& log) : log_(log) {}
+
+  // Completes `birth` and writes it. Returns the index of its site.
+  uint32_t allocate(Place place, Record birth);
+  // Each completes `event` and writes it, if the block is known.
+  void free(Place place, Record event);
+  void release(Place place, Record event);
+  void reserve(Place place, Record event);
+
+  Block* find(Place place, uint64_t address) { return blocks_.find(key(place, address)); }
+  uint16_t place_id(Place place);
+  void carry_into_new_segment();
+
+  std::vector<Record> live_blocks(const std::string& device, uint32_t stack);
+  const std::vector<Site>& sites() const { return sites_; }
+  int64_t host_bytes() const;
+
+  static uint16_t device_id(Place place) { return uint16_t(place.type) << 8 | uint8_t(place.index); }
+  static std::string device_name(uint16_t device);
+
+ private:
+  // Two devices may use one address.
+  static uint64_t key(Place place, uint64_t address) {
+    return address ^ (uint64_t(device_id(place)) << 54);
+  }
+
+  LogWriter& log_;
+  FlatMap<Block> blocks_;
+  FlatMap<uint32_t> site_numbers_;
+  std::vector<Site> sites_;
+  FlatMap<uint16_t> places_;
+  FlatMap<Record> last_reserve_;  // by device
+  uint64_t last_block_ = 0;
+};
+
+}  // namespace stepscope

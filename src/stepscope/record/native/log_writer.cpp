@@ -1,0 +1,164 @@
+#include "log_writer.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <cstdio>
+#include <ctime>
+#include <numeric>
+
+namespace stepscope {
+namespace {
+
+// Only this much is mapped at a time, so the job's resident memory does not grow with the log.
+constexpr uint64_t kWindowBytes = 256 << 10;
+constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack
+
+int64_t epoch_offset = 0;
+
+int64_t read_clock(clockid_t clock) {
+  timespec time;
+  clock_gettime(clock, &time);
+  return time.tv_sec * 1000000000LL + time.tv_nsec;
+}
+
+}  // namespace
+
+// Monotonic, so that order survives a change of the wall clock, yet comparable with profilers' times.
+int64_t now() { return read_clock(CLOCK_MONOTONIC) + epoch_offset; }
+void set_clock() { epoch_offset = read_clock(CLOCK_REALTIME) - read_clock(CLOCK_MONOTONIC); }
+
+std::string quoted(std::string_view text) {
+  std::string out = "\"";
+  for (unsigned char c : text) {
+    if (c < 0x20 || c == '"' || c == '\\') {
+      char escape[8];
+      snprintf(escape, sizeof escape, "\\u%04x", c);
+      out += escape;
+    } else {
+      out += static_cast<char>(c);
+    }
+  }
+  return out + '"';
+}
+
+bool LogWriter::open_folder() {
+  if (failed_) return false;
+  if (opened()) return true;
+  char host[256] = {};
+  gethostname(host, sizeof host - 1);
+  // The time tells apart two lives of one pid, before and after an exec.
+  std::string folder = settings_.parent_folder + "/" + host + "-" + std::to_string(getpid()) + "-" +
+                       std::to_string(now());
+  if (mkdir(folder.c_str(), 0777)) return fail(errno);
+  folder_ = folder;
+  notes_fd_ = open((folder + "/notes.jsonl").c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+  if (notes_fd_ < 0) return fail(errno);
+  note("{\"note\":\"identity\",\"host\":" + quoted(host) + ",\"pid\":" + std::to_string(getpid()) +
+       ",\"parent_pid\":" + std::to_string(getppid()) + ",\"time_ns\":" + std::to_string(now()) + "}");
+  note(settings_.first_note);
+  return !failed_;
+}
+
+void LogWriter::note(std::string line) {
+  if (!open_folder()) return;
+  line += '\n';
+  for (size_t done = 0; done < line.size();) {
+    ssize_t count = write(notes_fd_, line.data() + done, line.size() - done);
+    if (count < 0 && errno != EINTR) return void(fail(errno));
+    if (count > 0) done += count;
+  }
+}
+
+std::string LogWriter::segment_path(uint64_t number) const {
+  char name[32];
+  snprintf(name, sizeof name, "/%08llu.log", static_cast<unsigned long long>(number));
+  return folder_ + name;
+}
+
+bool LogWriter::advance() {
+  if (!open_folder()) return false;
+  unmap();
+  if (segment_fd_ < 0) {
+    segment_fd_ = open(segment_path(++segment_number_).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    if (segment_fd_ < 0) return fail(errno);
+    mapped_through_ = 0;
+  }
+  // Writing to a page that the disk cannot back raises SIGBUS, so claim the space first.
+  int error;
+  while ((error = posix_fallocate(segment_fd_, mapped_through_, kWindowBytes)) == EINTR) continue;
+  if (error) return fail(error);
+  void* window =
+      mmap(nullptr, kWindowBytes, PROT_READ | PROT_WRITE, MAP_SHARED, segment_fd_, mapped_through_);
+  if (window == MAP_FAILED) return fail(errno);
+  madvise(window, kWindowBytes, kPopulateWrite);  // one call instead of a fault per page
+  cursor_ = static_cast<Record*>(window);
+  window_end_ = cursor_ + kWindowBytes / sizeof(Record);
+  if (mapped_through_ == 0) {
+    Record header{};
+    header.kind = kHeader;
+    header.stack = kLogVersion;
+    header.time = now();
+    header.id = segment_number_;
+    header.address = kLogMagic;
+    *cursor_++ = header;
+  }
+  mapped_through_ += kWindowBytes;
+  return true;
+}
+
+void LogWriter::unmap() {
+  if (window_end_) munmap(reinterpret_cast<char*>(window_end_) - kWindowBytes, kWindowBytes);
+  cursor_ = window_end_ = nullptr;
+}
+
+void LogWriter::close_segment() {
+  if (segment_fd_ < 0) return;
+  unmap();
+  ::close(segment_fd_);
+  segment_fd_ = -1;
+  closed_sizes_.push_back(mapped_through_);
+}
+
+void LogWriter::drop_old_segments() {
+  uint64_t total = std::accumulate(closed_sizes_.begin(), closed_sizes_.end(),
+                                   mapped_through_ + settings_.segment_bytes + kWindowBytes);
+  for (; !failed_ && total > settings_.max_bytes && !closed_sizes_.empty(); closed_sizes_.pop_front()) {
+    unlink(segment_path(segment_number_ - closed_sizes_.size()).c_str());
+    total -= closed_sizes_.front();
+  }
+}
+
+bool LogWriter::fail(int error) {
+  failed_ = true;
+  dprintf(STDERR_FILENO, "stepscope: recording ends here, and the job goes on: cannot write to %s: %s\n",
+          settings_.parent_folder.c_str(), strerror(error));
+  // The newest header is already on disk, so it can take the cause even when nothing else fits.
+  uint64_t number = segment_number_ - (mapped_through_ == 0);
+  int fd = open(segment_path(number).c_str(), O_WRONLY | O_CLOEXEC);
+  if (fd >= 0) {
+    uint32_t code = error;
+    [[maybe_unused]] ssize_t ignored = pwrite(fd, &code, sizeof code, offsetof(Record, detail));
+    ::close(fd);
+  }
+  abandon();
+  return false;
+}
+
+void LogWriter::close() {
+  if (opened()) note("{\"note\":\"end\",\"time_ns\":" + std::to_string(now()) + "}");
+  abandon();
+}
+
+void LogWriter::abandon() {
+  close_segment();
+  if (notes_fd_ >= 0) ::close(notes_fd_);
+  notes_fd_ = -1;
+  failed_ = true;
+}
+
+}  // namespace stepscope

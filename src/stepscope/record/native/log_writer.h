@@ -1,0 +1,83 @@
+// One process's log: memory-mapped segments of records, and a file of JSON notes that names things.
+// What is written is in the kernel's hands at once, so SIGKILL loses nothing.
+#pragma once
+
+#include <atomic>
+#include <cstring>
+#include <deque>
+#include <string>
+#include <string_view>
+
+#include "record.h"
+
+namespace stepscope {
+
+struct LogSettings {
+  std::string parent_folder;
+  std::string first_note;
+  uint64_t segment_bytes;
+  uint64_t max_bytes;
+};
+
+int64_t now();
+void set_clock();
+std::string quoted(std::string_view text);
+
+// Not thread-safe. After a failure, which it reports on stderr, every call does nothing.
+class LogWriter {
+ public:
+  explicit LogWriter(LogSettings settings) : settings_(std::move(settings)) {}
+
+  void append(const Record& record) {
+    if (cursor_ == window_end_ && !advance()) return;
+    std::memcpy(reinterpret_cast<char*>(cursor_) + 1, reinterpret_cast<const char*>(&record) + 1,
+                sizeof(Record) - 1);
+    __atomic_store_n(&cursor_->kind, record.kind, __ATOMIC_RELEASE);
+    ++cursor_;
+    ++fresh_records_;
+  }
+
+  void note(std::string line);
+
+  bool segment_is_full() const {
+    return fresh_records_ * sizeof(Record) >= settings_.segment_bytes;
+  }
+  // `carry` appends the state that lets the new segment be read without the older ones.
+  template <typename Carry>
+  void rotate(Carry carry) {
+    close_segment();
+    carry();
+    fresh_records_ = 0;
+    drop_old_segments();
+  }
+
+  void close();
+  void abandon();  // in a forked child: let go of the parent's files without touching them
+
+  bool opened() const { return !folder_.empty(); }
+  bool failed() const { return failed_; }
+  const LogSettings& settings() const { return settings_; }
+
+ private:
+  bool open_folder();
+  bool advance();
+  void unmap();
+  void close_segment();
+  void drop_old_segments();
+  bool fail(int error);
+  std::string segment_path(uint64_t number) const;
+
+  LogSettings settings_;
+  std::string folder_;
+  int notes_fd_ = -1;
+  int segment_fd_ = -1;
+  uint64_t segment_number_ = 0;
+  uint64_t mapped_through_ = 0;  // file offset of the window's end
+  uint64_t fresh_records_ = 0;
+  std::deque<uint64_t> closed_sizes_;  // of the segments kept, oldest first
+  Record* cursor_ = nullptr;
+  Record* window_end_ = nullptr;
+  bool failed_ = false;
+};
+
+}  // namespace stepscope

@@ -1,0 +1,187 @@
+// The core's Python functions. `record/core.py` documents them.
+#include <Python.h>
+#include <malloc.h>
+#include <unistd.h>
+
+#include "cpu_allocator.h"
+#include "operators.h"
+#include "recording.h"
+
+namespace stepscope {
+namespace {
+
+using ull = unsigned long long;
+
+// Python objects are made after the lock is given up: making one can free a tensor.
+template <typename Items, typename Convert>
+PyObject* to_list(const Items& items, Convert convert) {
+  PyObject* list = PyList_New(0);
+  for (const auto& item : items) {
+    PyObject* row = list ? convert(item) : nullptr;
+    if (!row || PyList_Append(list, row)) Py_CLEAR(list);
+    Py_XDECREF(row);
+  }
+  return list;
+}
+
+PyObject* start(PyObject*, PyObject* args) {
+  PyObject* folder;
+  const char* header;
+  ull segment_bytes, max_bytes;
+  if (!PyArg_ParseTuple(args, "O&sKK", PyUnicode_FSConverter, &folder, &header, &segment_bytes, &max_bytes)) {
+    return nullptr;
+  }
+  start_recording({PyBytes_AS_STRING(folder), header, segment_bytes, max_bytes});
+  Py_DECREF(folder);
+  Py_RETURN_NONE;
+}
+
+PyObject* stop(PyObject*, PyObject*) {
+  record_operators(0);
+  set_survey(nullptr);
+  stop_recording();
+  Py_RETURN_NONE;
+}
+
+PyObject* is_recording(PyObject*, PyObject*) { return PyBool_FromLong(recording()); }
+
+PyObject* has_log(PyObject*, PyObject*) {
+  Locked recording;
+  return PyBool_FromLong(recording && recording->log.opened());
+}
+
+PyObject* note(PyObject*, PyObject* line) {
+  const char* text = PyUnicode_AsUTF8(line);
+  if (!text) return nullptr;
+  if (Locked recording{}) recording->log.note(text);
+  Py_RETURN_NONE;
+}
+
+PyObject* read_clock(PyObject*, PyObject*) { return PyLong_FromLongLong(now()); }
+
+PyObject* step(PyObject*, PyObject* args) {
+  const char* source;
+  ull identity;
+  if (!PyArg_ParseTuple(args, "sK", &source, &identity)) return nullptr;
+  mark_step(source, identity);
+  Py_RETURN_NONE;
+}
+
+PyObject* operators(PyObject*, PyObject* limit) {
+  long long events = PyLong_AsLongLong(limit);
+  if (PyErr_Occurred()) return nullptr;
+  record_operators(events);
+  Py_RETURN_NONE;
+}
+
+PyObject* install(PyObject*, PyObject* args) {
+  PyObject *module_call_code, *set_eval_frame;
+  if (!PyArg_ParseTuple(args, "OO", &module_call_code, &set_eval_frame)) return nullptr;
+  Names::module_call_code = Py_NewRef(module_call_code);
+  set_frame_hook_switch(set_eval_frame == Py_None ? nullptr : set_eval_frame);
+  static bool whole = hook_cpu_allocator();
+  return PyBool_FromLong(whole);
+}
+
+PyObject* on_collection(PyObject*, PyObject* args) {
+  PyObject *phase, *info;
+  if (!PyArg_ParseTuple(args, "UO", &phase, &info)) return nullptr;
+  this_thread().collecting = PyUnicode_CompareWithASCIIString(phase, "start") == 0;
+  Py_RETURN_NONE;
+}
+
+PyObject* survey(PyObject*, PyObject* callable) {
+  set_survey(callable);
+  Py_RETURN_NONE;
+}
+
+PyObject* sites(PyObject*, PyObject*) {
+  std::vector<Site> in_use;
+  if (Locked recording{}) {
+    for (const Site& site : recording->ledger.sites()) {
+      if (site.live_blocks) in_use.push_back(site);
+    }
+  }
+  return to_list(in_use, [](const Site& site) {
+    return Py_BuildValue("sIKKKK", Ledger::device_name(site.device).c_str(), site.stack,
+                         ull(site.live_blocks), ull(site.live_bytes), ull(site.allocations),
+                         ull(site.new_highs));
+  });
+}
+
+PyObject* live_blocks(PyObject*, PyObject* args) {
+  const char* device;
+  unsigned stack;
+  ull limit;
+  if (!PyArg_ParseTuple(args, "sIK", &device, &stack, &limit)) return nullptr;
+  std::vector<Record> blocks;
+  if (Locked recording{}) blocks = recording->ledger.live_blocks(device, stack);
+  if (blocks.size() > limit) {
+    for (size_t i = 0; i < limit; ++i) blocks[i] = blocks[i * blocks.size() / limit];
+    blocks.resize(limit);
+  }
+  return to_list(blocks, [](const Record& block) {
+    return Py_BuildValue("KKK", ull(block.address), ull(block.size), ull(block.time));
+  });
+}
+
+PyObject* heap_bytes(PyObject*, PyObject*) {
+  int64_t bytes = -1;
+#if defined(__GLIBC__) && __GLIBC_PREREQ(2, 33)
+  struct mallinfo2 heap = mallinfo2();
+  if (Locked recording{}) bytes = heap.uordblks + heap.hblkhd - recording->ledger.host_bytes();
+#endif
+  return PyLong_FromLongLong(std::max<int64_t>(bytes, -1));
+}
+
+PyObject* stack_of_node(PyObject*, PyObject* number) {
+  int64_t sequence_number = PyLong_AsUnsignedLongLongMask(number);
+  if (PyErr_Occurred()) return nullptr;
+  uint32_t stack = 0;
+  if (Locked recording{}) stack = recording->stack_of_node_on_any_thread(sequence_number);
+  return PyLong_FromUnsignedLong(stack);
+}
+
+// Python's own exit handlers are not told the exit status.
+PyObject* fail_at_exit(PyObject*, PyObject* status) {
+  static long wanted;
+  static pid_t owner;
+  wanted = PyLong_AsLong(status);
+  if (PyErr_Occurred()) return nullptr;
+  owner = getpid();
+  on_exit(
+      [](int actual, void*) {
+        if (actual || getpid() != owner) return;
+        fflush(nullptr);
+        _exit(wanted);
+      },
+      nullptr);
+  Py_RETURN_NONE;
+}
+
+PyMethodDef functions[] = {
+    {"start", start, METH_VARARGS},
+    {"stop", stop, METH_NOARGS},
+    {"recording", is_recording, METH_NOARGS},
+    {"has_log", has_log, METH_NOARGS},
+    {"note", note, METH_O},
+    {"now", read_clock, METH_NOARGS},
+    {"mark_step", step, METH_VARARGS},
+    {"record_operators", operators, METH_O},
+    {"install", install, METH_VARARGS},
+    {"on_collection", on_collection, METH_VARARGS},
+    {"set_survey", survey, METH_O},
+    {"sites", sites, METH_NOARGS},
+    {"live_blocks", live_blocks, METH_VARARGS},
+    {"heap_bytes", heap_bytes, METH_NOARGS},
+    {"stack_of_node", stack_of_node, METH_O},
+    {"fail_at_exit", fail_at_exit, METH_O},
+    {},
+};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "stepscope_core", nullptr, -1, functions};
+
+}  // namespace
+}  // namespace stepscope
+
+PyMODINIT_FUNC PyInit_stepscope_core() { return PyModule_Create(&stepscope::definition); }

@@ -1,0 +1,59 @@
+// Gives small numbers to stacks, modules and texts, and writes each to the log before its first use.
+#pragma once
+
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "flat_map.h"
+#include "frames.h"
+#include "log_writer.h"
+
+namespace stepscope {
+
+struct Whence {
+  uint32_t stack;   // 0: the thread has no Python frames
+  uint32_t module;  // the innermost nn.Module being called, or 0
+};
+
+// A thread's last stack, outermost first. Successive stacks share nearly all of their frames.
+struct StackMemo {
+  static constexpr int kDepth = 256;
+  uint64_t epoch;
+  int depth;
+  RawFrame frames[kDepth];
+  uint32_t stacks[kDepth];
+};
+
+class Names {
+ public:
+  explicit Names(LogWriter& log) : log_(log) { ++epoch_; }
+
+  Whence whence(StackMemo& memo);
+  uint32_t text(const std::string& text);
+  void forget_code(void* code);
+
+  static inline const void* module_call_code = nullptr;
+
+ private:
+  uint32_t frame(RawFrame raw);
+  uint32_t stack(uint32_t caller, uint32_t frame);
+  uint32_t module(void* object);
+
+  struct Module {
+    uint32_t id;
+    const char* type_name;
+  };
+
+  static inline uint64_t epoch_ = 0;  // memos from another epoch may name dead code
+  LogWriter& log_;
+  FlatMap<uint32_t> frame_by_instruction_;
+  std::unordered_map<void*, std::vector<int>> offsets_by_code_;
+  std::unordered_map<std::string, uint32_t> frame_by_content_;
+  std::unordered_map<std::string, uint32_t> texts_;
+  FlatMap<uint32_t> stacks_;
+  FlatMap<Module> modules_;
+  uint32_t last_module_ = 0;
+};
+
+}  // namespace stepscope

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cstdint>
+
+namespace stepscope {
+
+// Records operators and their accesses for that many more events. 0 stops, -1 has no limit.
+void record_operators(int64_t event_limit);
+
+uint64_t autograd_thread_id();
+
+}  // namespace stepscope

@@ -1,0 +1,52 @@
+// The log's fixed-width record. `stepscope/log/layout.py` describes the same bytes for the reader.
+#pragma once
+
+#include <cstdint>
+
+namespace stepscope {
+
+constexpr uint64_t kLogMagic = 0x53504f4353505453;  // "STPSCOPS"
+constexpr uint32_t kLogVersion = 1;
+
+enum Kind : uint8_t {
+  kHeader = 1,
+  kAlloc,
+  kFree,
+  kRelease,
+  kReserve,
+  kOutOfMemory,
+  kStep,
+  kOperatorBegin,
+  kOperatorEnd,
+  kAccess,
+};
+
+enum Flag : uint8_t {
+  kCarried = 1,      // repeated at the start of a segment
+  kOlder = 2,        // allocated before the recording began
+  kPending = 4,      // freed, but still in use by a stream
+  kByCollector = 8,  // freed while Python's garbage collector ran
+  kBackward = 16,
+  kPrimary = 32,  // the outermost operator that has a kernel of its own
+  kWrite = 64,
+  kOutput = 128,
+};
+
+struct Record {
+  uint8_t kind;  // stored last: a record whose kind is 0 was never finished
+  uint8_t flags;
+  uint16_t place;  // device and stream; an operator's depth
+  uint32_t thread;
+  uint32_t stack;
+  uint32_t detail;  // a name, a block's padding or an error number, by kind
+  int64_t time;
+  uint64_t id;
+  uint64_t address;
+  int64_t size;
+  uint64_t op;
+  uint32_t module;
+  uint32_t forward_stack;
+};
+static_assert(sizeof(Record) == 64);
+
+}  // namespace stepscope

@@ -1,0 +1,198 @@
+#include "recording.h"
+
+#include <ATen/SequenceNumber.h>
+#include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "operators.h"
+
+namespace stepscope {
+namespace {
+
+// Plain globals with no destructors: tensors are still freed while the process exits.
+std::mutex mutex;
+std::atomic<bool> active{false};
+Recording* current = nullptr;
+thread_local ThreadContext context;
+
+// A child gets a log of its own, which opens at its first event. The parent's state is left
+// where it is, since freeing it would only copy pages.
+void in_forked_child() {
+  context.id = 0;
+  context.op = 0;
+  if (current) {
+    current->log.abandon();
+    current = new Recording(current->log.settings());
+  }
+  forget_survey_threads();
+  mutex.unlock();
+}
+
+void install_once() {
+  pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, in_forked_child);
+  watch_code_deaths([](void* code) {
+    if (Locked recording{}) recording->names.forget_code(code);
+  });
+}
+
+Record block_event(Recording& recording, uint64_t address, int64_t size) {
+  Record event = recording.event(this_thread());
+  event.address = address;
+  event.size = size;
+  return event;
+}
+
+}  // namespace
+
+ThreadContext& this_thread() {
+  ThreadContext& thread = context;
+  if (!thread.id) thread.id = syscall(SYS_gettid);
+  return thread;
+}
+
+Locked::Locked() {
+  if (!recording()) return;
+  mutex.lock();
+  recording_ = current;
+  if (!recording_) mutex.unlock();
+}
+
+Locked::~Locked() {
+  if (!recording_) return;
+  if (recording_->log.segment_is_full()) {
+    recording_->log.rotate([&] { recording_->ledger.carry_into_new_segment(); });
+  }
+  if (recording_->log.failed()) active = false;
+  mutex.unlock();
+}
+
+Record Recording::event(ThreadContext& thread) {
+  Whence whence = names.whence(thread.memo);
+  Record event{};
+  event.flags = thread.in_backward ? kBackward : 0;
+  event.thread = thread.id;
+  event.stack = whence.stack;
+  event.time = now();
+  event.op = thread.op;
+  event.module = whence.module ? whence.module : thread.forward.module;
+  event.forward_stack = thread.forward.stack;
+  return event;
+}
+
+void Recording::remember_node(uint64_t autograd_thread, int64_t number, Whence whence, bool replace) {
+  Node& node = nodes_[slot(autograd_thread, number)];
+  if (replace || node.number != number || node.autograd_thread != autograd_thread) {
+    node = {autograd_thread, number, whence};
+    last_autograd_thread_ = std::max(last_autograd_thread_, autograd_thread);
+  }
+}
+
+Whence Recording::node(uint64_t autograd_thread, int64_t number) const {
+  const Node& node = nodes_[slot(autograd_thread, number)];
+  return node.number == number && node.autograd_thread == autograd_thread ? node.whence : Whence{};
+}
+
+uint32_t Recording::stack_of_node_on_any_thread(int64_t number) const {
+  constexpr uint64_t kMostThreads = 256;
+  for (uint64_t thread = 1; thread <= std::min(last_autograd_thread_, kMostThreads); ++thread) {
+    if (uint32_t stack = node(thread, number).stack) return stack;
+  }
+  return 0;
+}
+
+void start_recording(LogSettings settings) {
+  static std::once_flag once;
+  std::call_once(once, install_once);
+  stop_recording();
+  std::lock_guard lock(mutex);
+  set_clock();
+  current = new Recording(std::move(settings));
+  active = true;
+}
+
+void stop_recording() {
+  std::lock_guard lock(mutex);
+  active = false;
+  if (current) current->log.close();
+  delete current;
+  current = nullptr;
+}
+
+// A step record's id counts the marks of its source, so numbers survive dropped segments.
+void mark_step(const std::string& source, uint64_t identity) {
+  if (Locked recording{}) {
+    Record event = block_event(*recording, identity, 0);
+    event.kind = kStep;
+    event.detail = recording->names.text(source);
+    event.id = ++recording->steps_by_source[mix(mix(0, identity), event.detail)];
+    recording->log.append(event);
+  }
+}
+
+bool recording() { return active.load(std::memory_order_relaxed); }
+
+void on_alloc(Place place, uint64_t address, uint64_t size, uint64_t requested) {
+  Milestone reached{};
+  if (Locked recording{}) {
+    Record birth = block_event(*recording, address, size);
+    birth.detail = std::min<uint64_t>(size - std::min(size, requested), UINT32_MAX);
+    uint32_t site = recording->ledger.allocate(place, birth);
+    reached = recording->milestones.check(recording->ledger.sites(), site);
+    // A node is made just before its kernel runs, so this works with no operator callback.
+    if (int64_t next = at::sequence_number::peek()) {
+      recording->remember_node(autograd_thread_id(), next - 1, {birth.stack, birth.module}, false);
+    }
+  }
+  if (reached.count) request_survey(reached);
+}
+
+void on_older_block(Place place, uint64_t address, uint64_t size, uint64_t requested) {
+  if (Locked recording{}) {
+    if (recording->ledger.find(place, address)) return;
+    Record birth{};
+    birth.flags = kOlder;
+    birth.detail = std::min<uint64_t>(size - std::min(size, requested), UINT32_MAX);
+    birth.time = now();
+    birth.address = address;
+    birth.size = size;
+    recording->ledger.allocate(place, birth);
+  }
+}
+
+void on_free(Place place, uint64_t address, bool pending) {
+  if (Locked recording{}) {
+    if (!recording->ledger.find(place, address)) return;
+    Record event = block_event(*recording, address, 0);
+    event.flags = (pending ? kPending : 0) | (context.collecting ? kByCollector : 0);
+    recording->ledger.free(place, event);
+  }
+}
+
+void on_release(Place place, uint64_t address) {
+  if (Locked recording{}) {
+    Record event{};
+    event.time = now();
+    event.address = address;
+    recording->ledger.release(place, event);
+  }
+}
+
+void on_reserve(Place place, uint64_t address, uint64_t size) {
+  if (Locked recording{}) recording->ledger.reserve(place, block_event(*recording, address, size));
+}
+
+void on_unreserve(Place place, uint64_t address, uint64_t size) { on_reserve(place, address, -size); }
+
+void on_out_of_memory(Place place, uint64_t requested, int64_t device_free) {
+  if (Locked recording{}) {
+    Record event = block_event(*recording, device_free, requested);
+    event.kind = kOutOfMemory;
+    event.place = recording->ledger.place_id(place);
+    recording->log.append(event);
+  }
+}
+
+}  // namespace stepscope

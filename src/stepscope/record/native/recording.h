@@ -1,0 +1,77 @@
+// The state of a recording, the one lock that guards it, and each thread's own context.
+#pragma once
+
+#include <mutex>
+
+#include "ledger.h"
+#include "log_writer.h"
+#include "milestones.h"
+#include "names.h"
+
+namespace stepscope {
+
+struct ThreadContext {
+  uint32_t id;
+  bool collecting;   // inside Python's garbage collector
+  bool in_backward;  // known only while operators are recorded
+  uint64_t op;       // the open primary operator, else the innermost open one
+  Whence forward;    // in backward, what made the running node
+  StackMemo memo;
+};
+
+ThreadContext& this_thread();
+
+struct Recording {
+  explicit Recording(LogSettings settings) : log(std::move(settings)) {}
+
+  // A record with the calling thread's time, stack and operator.
+  Record event(ThreadContext& thread);
+
+  // Autograd numbers its nodes per thread. The recent ones lead back to their stacks.
+  void remember_node(uint64_t autograd_thread, int64_t number, Whence whence, bool replace);
+  Whence node(uint64_t autograd_thread, int64_t number) const;
+  uint32_t stack_of_node_on_any_thread(int64_t number) const;
+
+  LogWriter log;
+  Names names{log};
+  Ledger ledger{log};
+  Milestones milestones;
+  FlatMap<uint64_t> steps_by_source;
+  FlatMap<uint32_t> layouts;
+  uint64_t last_op = 0;
+  const uint64_t generation = ++generations;
+
+ private:
+  struct Node {
+    uint64_t autograd_thread;
+    int64_t number;
+    Whence whence;
+  };
+  static size_t slot(uint64_t autograd_thread, int64_t number) {
+    return (number + autograd_thread * 20011) % kNodes;
+  }
+  static constexpr size_t kNodes = 1 << 16;
+  static inline uint64_t generations = 0;
+  std::vector<Node> nodes_ = std::vector<Node>(kNodes);
+  uint64_t last_autograd_thread_ = 0;
+};
+
+// Holds the lock, and is false when nothing is being recorded. Nothing that holds it may wait for
+// the GIL, run Python or free a tensor.
+class Locked {
+ public:
+  Locked();
+  ~Locked();
+  explicit operator bool() const { return recording_; }
+  Recording* operator->() const { return recording_; }
+  Recording& operator*() const { return *recording_; }
+
+ private:
+  Recording* recording_ = nullptr;
+};
+
+void start_recording(LogSettings settings);
+void stop_recording();
+void mark_step(const std::string& source, uint64_t identity);
+
+}  // namespace stepscope

@@ -1,0 +1,74 @@
+"""Counts steps as they happen, for the options that name steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from stepscope.record.core import Core
+
+
+class StepCounter:
+    """Logs every step mark, and follows the best source seen so far.
+
+    Explicit marks beat an optimizer's. The stored run's steps are worked out later, from all marks.
+    """
+
+    def __init__(self, core: Core) -> None:
+        self.finished = 0
+        self.listeners: list[Callable[[int], None]] = []  # get the number of the step that begins
+        self._core = core
+        self._explicit = 0
+        self._leader: int | None = None
+        self._since_leader: set[int] = set()
+        self._handles: list[Any] = []
+
+    def attach(self) -> None:
+        import torch
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        def after_step(optimizer: object, args: object, kwargs: object) -> None:
+            if not torch.compiler.is_compiling():  # the mark would break the graph
+                self._optimizer_stepped(optimizer)
+
+        # Where a compiled function falls back to Python, Dynamo would compile these frames too.
+        keep_from_dynamo(after_step, self._optimizer_stepped)
+        self._handles.append(register_optimizer_step_post_hook(after_step))
+
+    def detach(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def mark(self, source: str = "stepscope.step()") -> None:
+        self._core.mark_step(source, 0)
+        self._explicit += 1
+        self._advance(self._explicit)
+
+    def _optimizer_stepped(self, optimizer: object) -> None:
+        identity = id(optimizer)
+        self._core.mark_step(f"{type(optimizer).__name__}.step()", identity)
+        if self._explicit:
+            return
+        if self._leader in (None, identity) or identity in self._since_leader:
+            self._leader = identity
+            self._since_leader.clear()
+            self._advance(self.finished + 1)
+        else:
+            self._since_leader.add(identity)
+
+    def _advance(self, finished: int) -> None:
+        if finished != self.finished:
+            self.finished = finished
+            for listener in self.listeners:
+                listener(finished + 1)
+
+
+def keep_from_dynamo(*functions: Callable[..., object]) -> None:
+    """Have Dynamo run these, and what they call, as plain Python. Importing it takes seconds."""
+    import torch
+
+    hooks = torch._C._dynamo.eval_frame
+    if hasattr(hooks, "set_code_exec_strategy"):
+        skip = hooks._FrameExecStrategy(hooks._FrameAction.SKIP, hooks._FrameAction.SKIP)
+        for function in functions:
+            hooks.set_code_exec_strategy(function.__code__, skip)

@@ -1,0 +1,158 @@
+"""Finds a process's loops and their steps: from marks, or else from stacks that repeat."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+from stepscope.store.tables import Ints, Row, Tables
+from stepscope.store.writer import TableWriter
+
+_FEWEST_REPEATS = 3
+# A site that allocates in this many steps of a loop is explained by that loop.
+STEPS_TO_BELONG = 5
+_MOST_LOOPS = 6
+
+# Building or loading a model repeats its stacks too, once for each layer.
+_SETUP = """SELECT stack FROM stacks WHERE NOT is_user AND (
+    function IN ('reset_parameters', '_apply', '__deepcopy__', '_load_from_state_dict', '_load',
+                 'from_pretrained', '_find_and_load', '_init_group', 'load_file', '_compile')
+    OR function = '__init__' AND file LIKE '%/nn/%')"""
+
+
+@dataclass(frozen=True)
+class _Loop:
+    edges: Ints  # step i lasts from edges[i] to edges[i + 1]
+    clock: str
+    marked: bool
+    first_step: int = 1
+
+
+def write_steps(folder: Path, start_ns: int) -> None:
+    """Add `steps` and `loops` to a folder that has a process's other tables."""
+    tables = Tables({0: folder})
+    tables.execute(
+        f"""CREATE TEMP TABLE voters AS SELECT stack, coalesce(module, 0) AS module, alloc_ns
+        FROM blocks WHERE alloc_ns >= $start AND stack IS NOT NULL AND stack NOT IN ({_SETUP})""",
+        start=start_ns,
+    )
+    marked = _marked_loop(tables, start_ns)
+    loops = [marked] if marked else []
+    while len(loops) < _MOST_LOOPS:
+        if loops:
+            _dismiss_voters(tables, loops[-1])
+        if not (voted := _vote(tables)):
+            break
+        loops.append(voted)
+    with TableWriter(folder) as writer:
+        for number, loop in enumerate(loops):
+            writer.add(
+                "loops" if number else "steps",
+                **({"loop": number} if number else {}),
+                step=loop.first_step + np.arange(len(loop.edges) - 1),
+                start_ns=loop.edges[:-1],
+                end_ns=loop.edges[1:],
+                clock=loop.clock,
+                marked=loop.marked,
+            )
+
+
+def _marked_loop(tables: Tables, start_ns: int) -> _Loop | None:
+    """Explicit marks, or else the busiest optimizer and those that ran before or after it."""
+    sources = tables.rows(
+        """SELECT source, optimizer, list(time_ns ORDER BY time_ns) AS times, min(ordinal) AS first
+        FROM marks GROUP BY 1, 2 ORDER BY optimizer IS NOT NULL, count(*) DESC, min(time_ns)"""
+    )
+    if not sources:
+        return None
+    best, *others = sources
+    ticks = np.array(best.times, np.int64)
+    spans = [(ticks[0], ticks[-1])]
+    for other in others if best.optimizer else []:
+        times = np.array(other.times, np.int64)
+        if not any(times[0] < last and times[-1] > first for first, last in spans):
+            spans.append((times[0], times[-1]))
+            ticks = np.union1d(ticks, times)
+    # The first step begins where the loop does, not where the set-up did.
+    began = tables.value(
+        """SELECT min(alloc_ns) FROM voters WHERE alloc_ns < $first
+        AND stack IN (SELECT stack FROM voters WHERE alloc_ns > $first)""",
+        first=int(ticks[0]),
+    )
+    return _Loop(np.append(began or start_ns, ticks), best.source, True, best.first)
+
+
+def _dismiss_voters(tables: Tables, loop: _Loop) -> None:
+    tables.register("ticks", {"start_ns": loop.edges[:-1]})
+    tables.execute(
+        """DELETE FROM voters WHERE stack IN (
+            SELECT stack FROM voters ASOF JOIN ticks ON alloc_ns >= start_ns
+            WHERE alloc_ns <= $end GROUP BY stack HAVING count(DISTINCT start_ns) >= $steps)""",
+        end=int(loop.edges[-1]),
+        steps=STEPS_TO_BELONG,
+    )
+
+
+def _vote(tables: Tables) -> _Loop | None:
+    """Sites that repeat equally often, over the same time, are one loop. The largest group wins."""
+    sites = tables.rows(
+        """SELECT stack, module, count(*) AS repeats, min(alloc_ns) AS first, max(alloc_ns) AS last
+        FROM voters GROUP BY ALL HAVING repeats >= $fewest ORDER BY repeats, first""",
+        fewest=_FEWEST_REPEATS,
+    )
+    groups: list[list[Row]] = []
+    for _, alike in groupby(sites, key=lambda site: site.repeats):
+        groups.append([next(alike)])
+        for site in alike:  # noqa: B031  (the rest of the same group)
+            if site.first > groups[-1][0].last:
+                groups.append([])
+            groups[-1].append(site)
+    if not groups:
+        return None
+    best = max(groups, key=lambda group: (len(group), group[0].first))
+    outer = [group for group in groups if _encloses(group, best)]
+    group = max(outer, key=len) if outer else best
+
+    ticks = tables.arrays(
+        "SELECT alloc_ns FROM voters WHERE stack = $stack AND module = $module ORDER BY 1",
+        stack=group[0].stack,
+        module=group[0].module,
+    )["alloc_ns"]
+    end_ns = max(site.last for site in [*group, *best]) + 1
+    clock = _name(tables, group)
+    tables.execute(
+        "DELETE FROM voters WHERE list_contains($voted, stack)", voted=[s.stack for s in group]
+    )
+    return _Loop(np.append(ticks, end_ns), clock, False)
+
+
+def _encloses(outer: list[Row], inner: list[Row]) -> bool:
+    """Whether `inner` is better read as a loop inside each step of `outer`, like tokens in requests."""
+    repeats = outer[0].repeats
+    if repeats < 8 or inner[0].repeats < 2 * repeats:
+        return False
+    period = (inner[0].last - inner[0].first) / repeats
+    if outer[0].last < inner[0].last - 3 * period or outer[0].first > inner[0].last:
+        return False
+    # What runs only every so often, such as logging, is small and does not come first.
+    return 2 * len(outer) >= len(inner) or outer[0].first < inner[0].first
+
+
+def _name(tables: Tables, group: list[Row]) -> str:
+    """Describes a step by the user's outermost call of a module, or else by a line."""
+    chosen = next((site for site in group if site.module), group[0])
+    frames = tables.rows(
+        "SELECT * FROM stacks WHERE stack = $stack ORDER BY depth DESC", stack=chosen.stack
+    )
+    entry = next((i for i, f in enumerate(frames) if f.function == "_wrapped_call_impl"), None)
+    callers = [frame for frame in frames[:entry] if frame.is_user]
+    frame = callers[-1] if callers else frames[-1]
+    calls = re.findall(r"([A-Za-z_][\w.]*)\(", frame.code or "")
+    calls = [call for call in calls if not call.startswith(("torch.", "F.", "nn."))]
+    if entry is not None and len(calls) == 1:
+        return f"calls of `{calls[0]}`"
+    return f"repeats of {frame.file}:{frame.line}"

@@ -1,0 +1,148 @@
+"""Turns a run's logs into tables."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from stepscope.log.folders import LOGS
+from stepscope.log.layout import Flag, Kind
+from stepscope.log.options import DEFAULT_OPERATOR_EVENTS
+from stepscope.store.clocks import write_steps
+from stepscope.store.fold_memory import MemoryFold
+from stepscope.store.fold_operators import OperatorFold
+from stepscope.store.log_reader import Notes, Records, look_up, read_segments
+from stepscope.store.manifest import Manifest, Process, read_manifest, write_manifest
+from stepscope.store.stacks import write_stacks
+from stepscope.store.writer import TableWriter
+
+TABLES_FOLDER = "tables"
+_NOTE_TABLES = {"survey": "surveys", "holder": "holders", "graph": "graphs"}
+
+
+def finish_run(folder: Path, exit_status: int | None) -> None:
+    """Replace the logs by tables. If that fails the logs stay, and the run still opens."""
+    manifest = read_manifest(folder)
+    if manifest.finished:
+        return
+    manifest.exit_status = exit_status
+    try:
+        write_manifest(folder, manifest)
+        folded = fold_logs(folder, folder, manifest)
+        write_manifest(folder, msgspec.structs.replace(folded, finished=True))
+    except BaseException:
+        shutil.rmtree(folder / TABLES_FOLDER, ignore_errors=True)
+        raise
+    shutil.rmtree(folder / LOGS, ignore_errors=True)
+
+
+def fold_logs(run: Path, target: Path, manifest: Manifest) -> Manifest:
+    """Write the tables of `run`'s logs under `target`, and describe them."""
+    processes: list[Process] = []
+    notes: list[str] = []
+    for log in sorted(path for path in (run / LOGS).glob("*") if path.is_dir()):
+        folder = f"{TABLES_FOLDER}/{log.name}"
+        process = _fold_process(log, target / folder, manifest.cwd)
+        process.folder = folder
+        process.tables = sorted(file.stem for file in (target / folder).glob("*.parquet"))
+        if {"blocks", "marks", "refusals"} & {*process.tables}:
+            processes.append(process)
+        else:  # a launcher such as torchrun imports torch, and does nothing with it
+            shutil.rmtree(target / folder)
+            notes += process.notes
+    _find_workers(processes)
+    processes.sort(key=lambda process: (process.is_worker, process.rank, process.start_ns or 0))
+    failures = {file.read_text(errors="replace") for file in (run / LOGS).glob("failure-*.txt")}
+    notes += [f"A process was not recorded: {text}" for text in sorted(failures)]
+    if not processes and not notes:
+        notes.append(
+            "Nothing was recorded: no process of the job made a torch tensor. "
+            "Python's -I, -E and -S flags, and a PYTHONPATH that the job replaces, also prevent it."
+        )
+    return msgspec.structs.replace(manifest, processes=processes, notes=notes)
+
+
+def _fold_process(log: Path, folder: Path, cwd: str | None) -> Process:
+    notes = Notes(log)
+    process = Process()
+    used_stacks: set[int] = set()
+    with TableWriter(folder) as writer:
+        memory, operators = MemoryFold(writer, notes), OperatorFold(writer, notes)
+        for index, records in enumerate(read_segments(log)):
+            notes.refresh()
+            _read_header(records, index, process)
+            if index:
+                records = records[records["flags"] & Flag.CARRIED == 0]
+            memory.add(records, operators.add(records), operators.names())
+            _write_marks(writer, records[records["kind"] == Kind.STEP], notes)
+            has_stack = ~np.isin(records["kind"], (Kind.ACCESS, Kind.HEADER))
+            for field in ("stack", "forward_stack"):
+                used_stacks.update(np.unique(records[field][has_stack]).tolist())
+        memory.finish()
+        operators.finish()
+        for kind, table in _NOTE_TABLES.items():
+            writer.add_rows(table, notes.of[kind])
+            used_stacks.update(note.get("stack", 0) for note in notes.of[kind])
+        writer.add_rows("modules", ({"module": note["id"], **note} for note in notes.of["module"]))
+        write_stacks(writer, notes.stacks(used_stacks, cwd), cwd)
+    _describe(process, notes)
+    write_steps(folder, process.start_ns or 0)
+    return process
+
+
+def _read_header(records: Records, index: int, process: Process) -> None:
+    header = records[0]
+    if index == 0:
+        process.start_ns = int(records["time"][records["flags"] & Flag.CARRIED == 0].min())
+        if header["id"] > 1:
+            process.notes.append(
+                "The oldest part of the log was dropped to stay under --max-size. "
+                "Peaks and verdicts cover the steps that are left."
+            )
+    process.end_ns = int(records["time"].max())
+    if header["detail"]:
+        process.notes.append(
+            f"The recording ended early, and the job went on: {os.strerror(header['detail'])}. "
+            "Free some space, or choose another disk with -o."
+        )
+
+
+def _write_marks(writer: TableWriter, marks: Records, notes: Notes) -> None:
+    writer.add(
+        "marks",
+        time_ns=marks["time"],
+        source=look_up(notes.by_id("text", "text"), marks["detail"], pa.string()),
+        optimizer=pa.array(marks["address"], mask=marks["address"] == 0),
+        ordinal=marks["id"],
+    )
+
+
+def _describe(process: Process, notes: Notes) -> None:
+    identity, about = notes.first("identity"), notes.first("process")
+    process.pid, process.parent_pid = identity.get("pid"), identity.get("parent_pid")
+    process.host = identity.get("host")
+    # A job that spawns its own ranks has no RANK variable, so the rank may be learnt later.
+    process.rank = notes.first("rank").get("rank") or about.get("rank") or 0
+    process.command = [part.encode(errors="replace").decode() for part in about.get("command", [])]
+    process.versions = {name: about[name] for name in ("python", "torch") if name in about}
+    process.ended_cleanly = bool(notes.of["end"])
+    process.notes += [note["text"] for note in notes.of["gap"]]
+    if notes.of["operator_limit"]:
+        process.notes.append(
+            f"Operators were recorded for the first {DEFAULT_OPERATOR_EVENTS:,} events only. "
+            "Use --ops all for the rest."
+        )
+
+
+def _find_workers(processes: list[Process]) -> None:
+    by_pid = {(process.host, process.pid): process for process in processes}
+    for process in processes:
+        parent = by_pid.get((process.host, process.parent_pid))
+        if parent and "marks" not in process.tables and "modules" not in process.tables:
+            process.is_worker = True
+            process.rank = parent.rank

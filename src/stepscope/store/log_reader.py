@@ -1,0 +1,131 @@
+"""Reads one process's log, whole or cut off at any byte."""
+
+from __future__ import annotations
+
+import json
+import linecache
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from stepscope.log import layout
+from stepscope.log.errors import StepscopeError
+from stepscope.log.layout import Kind
+from stepscope.store.stacks import Frame
+
+RECORD = np.dtype(layout.FIELDS)
+Records = NDArray[np.void]
+
+
+def read_segments(folder: Path) -> Iterator[Records]:
+    """Each segment's finished records, header first."""
+    for path in sorted(folder.glob(layout.SEGMENT_PATTERN)):
+        try:
+            records = np.fromfile(path, RECORD, path.stat().st_size // RECORD.itemsize)
+        except FileNotFoundError:  # a running job has just dropped it
+            continue
+        unfinished = np.flatnonzero(records["kind"] == Kind.UNFINISHED)
+        records = records[: unfinished[0]] if len(unfinished) else records
+        if not len(records):
+            continue
+        if records[0]["kind"] != Kind.HEADER or records[0]["address"] != layout.MAGIC:
+            raise StepscopeError(f"{path} is not a stepscope log. Move it out of the run.")
+        if records[0]["stack"] > layout.VERSION:
+            raise StepscopeError(f"{path} was written by a newer stepscope. Upgrade this one.")
+        yield records
+
+
+class Notes:
+    """The names that records refer to, and whatever Python code in the job noted."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / layout.NOTES_FILE
+        self._read_bytes = 0
+        self.of: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Read on. A name is written before its first use, so call this after reading records."""
+        if not self._path.exists():
+            return
+        with self._path.open("rb") as file:
+            file.seek(self._read_bytes)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                try:
+                    note = json.loads(line.decode(errors="replace"))
+                    self.of[note.pop("note")].append(note)
+                except (ValueError, KeyError, TypeError, AttributeError):
+                    raise StepscopeError(
+                        f"{self._path} is damaged at byte {self._read_bytes}. "
+                        "Copy or record the run again."
+                    ) from None
+                self._read_bytes += len(line)
+
+    def first(self, kind: str) -> dict[str, Any]:
+        return next(iter(self.of[kind]), {})
+
+    def by_id(self, kind: str, key: str, zero: object = None) -> list[Any]:
+        """One field of the notes of a kind, indexed by their ids, which count from 1."""
+        return [zero, *(note[key] for note in self.of[kind])]
+
+    def stacks(self, used: set[int], cwd: str | None) -> Iterator[tuple[int, list[Frame]]]:
+        sources = {note["file"]: note["text"].splitlines() for note in self.of["source"]}
+        started_ns = self.first("identity").get("time_ns", 0)
+        frames = {
+            note["id"]: Frame(
+                note["file"],
+                note["line"],
+                note["function"],
+                _code(note["file"], note["line"], sources, cwd, started_ns),
+            )
+            for note in self.of["frame"]
+        }
+        links = {note["id"]: (note["caller"], note["frame"]) for note in self.of["stack"]}
+        for stack in sorted(used & links.keys()):
+            members, at = [], stack
+            while at in links:
+                caller, frame = links[at]
+                members.append(frames[frame])
+                at = caller if caller < at else 0
+            yield stack, members
+
+
+def _code(
+    file: str, line: int, sources: dict[str, list[str]], cwd: str | None, started_ns: int
+) -> str | None:
+    if file in sources:
+        return "".join(sources[file][line - 1 : line]).strip() or None
+    path = os.path.join(cwd or "", file)
+    try:
+        # After an edit the line would be another one. Leave a margin for a file server's clock.
+        if os.stat(path).st_mtime_ns > started_ns + 2 * 10**9:
+            return None
+    except (OSError, ValueError):
+        return None
+    return linecache.getline(path, line).strip() or None
+
+
+def look_up(values: list[Any], ids: NDArray[Any], kind: pa.DataType) -> pa.Array:
+    """`values[id]` for each id; null where the notes were cut before naming it."""
+    return pa.array(values, kind).take(pa.array(ids, mask=ids >= len(values)))
+
+
+def nonzero(values: NDArray[Any]) -> pa.Array:
+    """Records say 0 where tables say null."""
+    return pa.array(np.ascontiguousarray(values, np.int64), mask=values == 0)
+
+
+def positions(sorted_ids: NDArray[Any], ids: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Where each of `ids` lies in `sorted_ids`, and whether it is there at all."""
+    if not len(sorted_ids):
+        return np.zeros(len(ids), np.int64), np.zeros(len(ids), bool)
+    at = np.minimum(np.searchsorted(sorted_ids, ids), len(sorted_ids) - 1)
+    return at, sorted_ids[at] == ids

@@ -1,0 +1,82 @@
+"""A run's manifest: its format version, and what the tables do not say."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from stepscope.log.errors import StepscopeError
+from stepscope.log.folders import FORMAT_NAME, FORMAT_VERSION, MANIFEST
+
+
+class Process(msgspec.Struct, kw_only=True):
+    folder: str = ""  # of its tables, relative to the run
+    tables: list[str] = []  # those that have rows, and so a file
+    rank: int = 0
+    pid: int | None = None
+    parent_pid: int | None = None
+    host: str | None = None
+    is_worker: bool = False  # a helper of another recorded process, such as a DataLoader's
+    command: list[str] = []
+    versions: dict[str, str] = {}
+    start_ns: int | None = None
+    end_ns: int | None = None
+    ended_cleanly: bool = True
+    notes: list[str] = []
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    format: str = FORMAT_NAME
+    version: int = FORMAT_VERSION
+    command: list[str] = []
+    cwd: str | None = None
+    started_ns: int | None = None
+    exit_status: int | None = None  # negative for a signal
+    finished: bool = False  # the logs have become tables
+    processes: list[Process] = []
+    notes: list[str] = []
+
+
+class _Header(msgspec.Struct):
+    format: str
+    version: int
+
+
+def is_run(folder: Path) -> bool:
+    try:
+        with (folder / MANIFEST).open("rb") as file:
+            return FORMAT_NAME.encode() in file.read(256)
+    except OSError:
+        return False
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        version = msgspec.json.decode(text, type=_Header).version
+        if version > FORMAT_VERSION:
+            raise StepscopeError(
+                f"{folder} has format version {version}, and this stepscope reads up to "
+                f"{FORMAT_VERSION}. Upgrade stepscope."
+            )
+        manifest = msgspec.json.decode(text, type=Manifest)
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise StepscopeError(
+            f"{path} is damaged ({error}). Copy or record the run again."
+        ) from None
+    for process in manifest.processes:
+        if not (folder / process.folder).resolve().is_relative_to(folder.resolve()):
+            raise StepscopeError(f"{path} points outside its run. Copy or record the run again.")
+    return manifest
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    draft = folder / f"{MANIFEST}.{os.getpid()}.part"
+    try:
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(manifest), indent=1))
+        draft.replace(folder / MANIFEST)
+    finally:
+        draft.unlink(missing_ok=True)

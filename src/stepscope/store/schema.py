@@ -1,0 +1,194 @@
+"""Every table and column of a run, declared once.
+
+Times are integer nanoseconds since the epoch and sizes are bytes. Null means unknown, unless the
+column says otherwise. Ids hold within one process; queries also see a `process` column.
+Columns and tables may be added: a run that lacks them reads as null and empty.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+INT, TEXT, BOOL, ADDRESS, REAL = "BIGINT", "VARCHAR", "BOOLEAN", "UBIGINT", "DOUBLE"
+
+# The allocator that holds the framework's tensors. Other pools overlap it or lie beside it.
+FRAMEWORK_POOL = "framework"
+
+
+@dataclass(frozen=True)
+class Table:
+    about: str
+    columns: dict[str, tuple[str, str]]  # name: (type, meaning)
+
+
+def _table(about: str, /, **columns: tuple[str, str]) -> Table:
+    return Table(about, columns)
+
+
+_DEVICE = (TEXT, "`cpu`, `cuda:0`, `npu:0`, ...")
+_POOL = (TEXT, "`framework` for the tensor allocator")
+_THREAD = (INT, "the operating system's thread id")
+_STACK = (INT, "the Python stack; see `stacks` and `sites`")
+_FORWARD_STACK = (INT, "in backward, the stack of the forward operator")
+_MODULE = (INT, "the innermost module being called; see `modules`")
+_STREAM = (INT, "the stream's handle or number")
+_STEP = {
+    "step": (INT, "its number"),
+    "start_ns": (INT, "when it began on the host"),
+    "end_ns": (INT, "when it ended on the host"),
+    "clock": (TEXT, "what a step is, such as `SGD.step()`"),
+    "marked": (BOOL, "false if inferred from repeating stacks"),
+}
+_FRAME = {
+    "file": (TEXT, "relative to the job's folder if inside it"),
+    "line": (INT, "counted from 1"),
+    "function": (TEXT, "its name"),
+    "code": (TEXT, "the text of the line"),
+    "is_user": (BOOL, "false for libraries"),
+}
+_SURVEY_TIME = (INT, "the time of the survey")
+_PATH = (TEXT, "the path that holds them, with `*` for an index that varies")
+_OWNER = (TEXT, "the part of the path that grows")
+_SCOPE = (TEXT, "the function whose local starts the path; null for a global")
+_BOUND = (INT, "the container's declared limit; null if it has none")
+
+TABLES: dict[str, Table] = {
+    "steps": _table("The steps of the main loop.", **_STEP),
+    "loops": _table(
+        "The steps of other loops, such as an evaluation.", loop=(INT, "counted from 1"), **_STEP
+    ),
+    "marks": _table(
+        "Each explicit step mark and each optimizer step.",
+        time_ns=(INT, "when"),
+        source=(TEXT, "what made it"),
+        optimizer=(ADDRESS, "which optimizer; null for an explicit mark"),
+        ordinal=(INT, "the source's count of marks so far"),
+    ),
+    "blocks": _table(
+        "One row per allocation.",
+        block=(INT, "its id, in order of allocation"),
+        device=_DEVICE,
+        pool=_POOL,
+        stream=_STREAM,
+        address=(ADDRESS, "its first byte"),
+        size_bytes=(INT, "the allocator's block, padding included"),
+        requested_bytes=(INT, "what was asked for"),
+        alloc_ns=(INT, "when it was allocated, or first seen if `older`"),
+        free_ns=(INT, "when the program freed it; null if still live"),
+        release_ns=(INT, "when it returned to the pool; null if it did not"),
+        older=(BOOL, "allocated before the recording began"),
+        thread=_THREAD,
+        stack=_STACK,
+        forward_stack=_FORWARD_STACK,
+        free_stack=(INT, "the stack that freed it"),
+        by_collector=(BOOL, "freed by Python's garbage collector"),
+        module=_MODULE,
+        op=(INT, "the operator call that allocated it; see `operators`"),
+        operator=(TEXT, "that operator's name"),
+    ),
+    "pool_totals": _table(
+        "A pool's totals after each change.",
+        time_ns=(INT, "when"),
+        device=_DEVICE,
+        pool=_POOL,
+        stream=(INT, "the stream of the block that changed; totals are the whole device's"),
+        allocated_bytes=(INT, "in live blocks"),
+        active_bytes=(INT, "also in freed blocks that a stream still uses"),
+        reserved_bytes=(INT, "taken from the driver; null on the CPU"),
+    ),
+    "reservations": _table(
+        "Ranges that a pool took from the driver or gave back.",
+        time_ns=(INT, "when"),
+        device=_DEVICE,
+        stream=_STREAM,
+        address=(ADDRESS, "the first byte"),
+        change_bytes=(INT, "negative when given back"),
+    ),
+    "refusals": _table(
+        "Allocations that failed for lack of memory.",
+        time_ns=(INT, "when"),
+        device=_DEVICE,
+        requested_bytes=(INT, "what was asked for"),
+        device_free_bytes=(INT, "what the driver had left"),
+        stack=_STACK,
+        forward_stack=_FORWARD_STACK,
+        operator=(TEXT, "the operator that asked"),
+    ),
+    "operators": _table(
+        "Calls on the host: operators, autograd nodes and named ranges.",
+        op=(INT, "its id"),
+        name=(TEXT, "such as `aten::addmm`"),
+        overload=(TEXT, "such as `Tensor`; empty for the default one"),
+        kind=(TEXT, "`operator`, `view`, `autograd` or `range`"),
+        is_primary=(BOOL, "the outermost operator that has a kernel of its own"),
+        in_backward=(BOOL, "run by the autograd engine"),
+        thread=_THREAD,
+        start_ns=(INT, "when it began"),
+        end_ns=(INT, "when it returned; null if it never did"),
+        parent=(INT, "the call around it on its thread; null if none"),
+        depth=(INT, "the number of calls around it"),
+        sequence=(INT, "autograd's sequence number"),
+        stack=_STACK,
+        forward_stack=_FORWARD_STACK,
+        module=_MODULE,
+    ),
+    "accesses": _table(
+        "Tensors that primary operators read or wrote.",
+        op=(INT, "the operator call"),
+        block=(INT, "the block that holds the tensor; null if it was not recorded"),
+        time_ns=(INT, "the call's start for an argument, its end for a result"),
+        device=_DEVICE,
+        address=(ADDRESS, "the tensor's first element"),
+        size_bytes=(INT, "elements times their size"),
+        is_write=(BOOL, "a result, or an argument that the schema says is changed"),
+        is_output=(BOOL, "a result"),
+        slot=(INT, "the index of the argument or result"),
+        dtype=(TEXT, "such as `float32`"),
+        shape=(TEXT, "extents joined by commas; empty for a scalar"),
+    ),
+    "stacks": _table(
+        "The frames of each stack.", stack=(INT, "its id"), depth=(INT, "0 is innermost"), **_FRAME
+    ),
+    "sites": _table(
+        "Each stack's innermost frame of the user's own code, or else the best stand-in.",
+        stack=(INT, "its id"),
+        **_FRAME,
+    ),
+    "modules": _table(
+        "The `nn.Module` objects that were called.",
+        module=(INT, "its id"),
+        type=(TEXT, "its class"),
+    ),
+    "surveys": _table(
+        "Each look at the job's objects.",
+        time_ns=(INT, "when"),
+        heap_bytes=(INT, "C heap in use, less CPU tensors; negative if unknown"),
+        complete=(BOOL, "every autograd graph was counted"),
+    ),
+    "holders": _table(
+        "What kept a site's blocks alive.",
+        time_ns=_SURVEY_TIME,
+        device=_DEVICE,
+        stack=_STACK,
+        path=_PATH,
+        owner=_OWNER,
+        cause=(TEXT, "kept, view, graph, exception, closure, hook, cycle or parameter"),
+        blocks=(INT, "how many of the examined blocks it held"),
+        scope=_SCOPE,
+        in_library=(BOOL, "the path starts in a library"),
+        container=(TEXT, "the type of the container that grows"),
+        length=(INT, "its number of items"),
+        bound=_BOUND,
+        view_bytes=(INT, "for a view, the bytes that it uses"),
+    ),
+    "graphs": _table(
+        "Autograd nodes kept alive.",
+        time_ns=_SURVEY_TIME,
+        path=_PATH,
+        owner=_OWNER,
+        nodes=(INT, "how many"),
+        stack=(INT, "where most of them were made"),
+        scope=_SCOPE,
+        bound=_BOUND,
+    ),
+}

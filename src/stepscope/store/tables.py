@@ -1,0 +1,121 @@
+"""SQL over the Parquet tables of one or more processes."""
+
+from __future__ import annotations
+
+import re
+from collections import namedtuple
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from stepscope.log.errors import StepscopeError
+from stepscope.log.folders import cache_folder
+from stepscope.store.schema import TABLES
+
+Ints = NDArray[np.int64]
+Row = Any  # a named tuple with the query's columns
+
+
+def connect() -> duckdb.DuckDBPyConnection:
+    """An in-memory database that spills to the cache rather than to the user's folder."""
+    database = duckdb.connect(
+        config={
+            "temp_directory": str(cache_folder("spill")),
+            "memory_limit": "1GB",
+            "autoinstall_known_extensions": False,
+        }
+    )
+    database.execute("SET enable_progress_bar = false")
+    return database
+
+
+def quoted(text: object) -> str:
+    return "'" + str(text).replace("'", "''") + "'"
+
+
+class Tables:
+    """Not thread-safe: make one for each thread. Parameters are written `$name`."""
+
+    def __init__(
+        self, folders: Mapping[int, Path], database: duckdb.DuckDBPyConnection | None = None
+    ) -> None:
+        self._folders = folders
+        self._database = database or connect()
+        self._cursor = self._database.cursor()
+        self._views: set[str] = set()
+
+    def has(self, table: str) -> bool:
+        """Whether the table has any rows."""
+        return bool(self._files(table))
+
+    def execute(self, sql: str, /, **parameters: object) -> duckdb.DuckDBPyConnection:
+        for table in (set(re.findall(r"\w+", sql.lower())) & TABLES.keys()) - self._views:
+            self.create_view(table)
+        try:
+            return self._cursor.execute(sql, parameters or None)
+        except duckdb.IOException as error:
+            raise StepscopeError(f"cannot read the tables: {error}") from None
+
+    def rows(self, sql: str, /, **parameters: object) -> list[Row]:
+        result = self.execute(sql, **parameters)
+        names = [column[0] for column in result.description or []]
+        row: Any = namedtuple("row", names, rename=True)  # type: ignore[misc]
+        return [row(*values) for values in result.fetchall()]
+
+    def row(self, sql: str, /, **parameters: object) -> Row | None:
+        return next(iter(self.rows(sql, **parameters)), None)
+
+    def value(self, sql: str, /, **parameters: object) -> Any:
+        """The first cell, or None."""
+        rows = self.execute(sql, **parameters).fetchall()
+        return rows[0][0] if rows else None
+
+    def arrays(self, sql: str, /, **parameters: object) -> dict[str, NDArray[Any]]:
+        """A column with nulls comes back masked, so coalesce them in the query."""
+        arrays: Any = self.execute(sql, **parameters).fetchnumpy()
+        return dict(arrays)
+
+    def arrow(self, sql: str, /, **parameters: object) -> pa.Table:
+        return pa.table(self.execute(sql, **parameters).arrow())
+
+    def register(self, name: str, data: pa.Table | Mapping[str, Any]) -> None:
+        """Make columns visible to later queries under `name`."""
+        self._cursor.register(name, pa.table(data))
+
+    def create_view(self, table: str) -> None:
+        columns = TABLES[table].columns
+        empty = ", ".join(f'NULL::{kind} AS "{name}"' for name, (kind, _) in columns.items())
+        parts = [f"(SELECT NULL::INTEGER AS process, {empty} WHERE false)"] + [
+            f"SELECT {process} AS process, * FROM read_parquet("
+            f"{quoted(_escape_glob(file))}, hive_partitioning = false)"
+            for process, file in self._files(table).items()
+        ]
+        try:
+            self._cursor.execute(f"CREATE OR REPLACE TEMP VIEW {table} AS {_union(parts)}")
+        except duckdb.Error as error:
+            cause = str(error).splitlines()[0]
+            raise StepscopeError(
+                f"the table {table} is damaged ({cause}). Copy or record the run again."
+            ) from None
+        self._views.add(table)
+
+    def _files(self, table: str) -> dict[int, Path]:
+        files = {process: folder / f"{table}.parquet" for process, folder in self._folders.items()}
+        return {process: file for process, file in files.items() if file.exists()}
+
+
+def _escape_glob(path: Path) -> str:
+    return re.sub(r"[*?\[]", r"[\g<0>]", str(path.absolute()))
+
+
+def _union(parts: list[str]) -> str:
+    """Balanced, because the parser limits how deep a query may nest."""
+    if len(parts) == 1:
+        return parts[0]
+    half = len(parts) // 2
+    return f"({_union(parts[:half])}) UNION ALL BY NAME ({_union(parts[half:])})"

@@ -1,0 +1,87 @@
+"""Writes one process's tables as Parquet, a batch at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from stepscope.store import schema
+
+_ARROW_TYPES = {
+    schema.INT: pa.int64(),
+    schema.TEXT: pa.string(),
+    schema.BOOL: pa.bool_(),
+    schema.ADDRESS: pa.uint64(),
+    schema.REAL: pa.float64(),
+}
+
+
+def arrow_schema(table: str) -> pa.Schema:
+    columns = schema.TABLES[table].columns
+    return pa.schema([(name, _ARROW_TYPES[kind]) for name, (kind, _) in columns.items()])
+
+
+class TableWriter:
+    """Use it in a `with` block. Tables that get no rows get no file."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._files: dict[str, pq.ParquetWriter] = {}
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def __enter__(self) -> TableWriter:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        while self._files:
+            self._files.popitem()[1].close()
+
+    def add(self, table: str, /, **columns: Any) -> None:
+        """Append arrays or lists. A lone value is repeated, and a column left out is null."""
+        wanted = arrow_schema(table)
+        if unknown := columns.keys() - set(wanted.names):
+            raise KeyError(f"{table} has no columns {sorted(unknown)}")
+        length = max(len(value) for value in columns.values() if not _is_scalar(value))
+        if length:
+            arrays = [_column(columns.get(field.name), field.type, length) for field in wanted]
+            if table not in self._files:
+                self._files[table] = _open(self.folder / f"{table}.parquet", wanted)
+            self._files[table].write_table(pa.table(arrays, schema=wanted), row_group_size=1 << 17)
+
+    def add_rows(self, table: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Append dictionaries. Keys that the table lacks are ignored."""
+        self.add_arrow(table, pa.Table.from_pylist(list(rows), schema=arrow_schema(table)))
+
+    def add_arrow(self, table: str, data: pa.Table | pa.RecordBatch) -> None:
+        self.add(table, **dict(zip(data.column_names, data.columns, strict=True)))
+
+
+def _open(path: Path, wanted: pa.Schema) -> pq.ParquetWriter:
+    # Times and ids hardly repeat, but they rise: a dictionary is slow on them, deltas are small.
+    rising = [name for name in wanted.names if name.endswith("_ns") or name in ("op", "block")]
+    return pq.ParquetWriter(
+        path,
+        wanted,
+        compression="zstd",
+        use_dictionary=[name for name in wanted.names if name not in rising],
+        column_encoding=dict.fromkeys(rising, "DELTA_BINARY_PACKED"),
+    )
+
+
+def _is_scalar(value: object) -> bool:
+    return value is None or isinstance(value, str | int | float)
+
+
+def _column(value: Any, kind: pa.DataType, length: int) -> pa.Array | pa.ChunkedArray:
+    if value is None:
+        return pa.nulls(length, kind)
+    if _is_scalar(value):
+        return pa.repeat(pa.scalar(value, kind), length)
+    if isinstance(value, list):
+        return pa.array(value, kind)
+    array = value if isinstance(value, pa.Array | pa.ChunkedArray) else pa.array(value)
+    return array if array.type == kind else array.cast(kind)

@@ -1,0 +1,90 @@
+"""Runs the real command on small programs."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from stepscope.analysis.diagnosis import diagnose
+from stepscope.report.as_json import render_json
+from stepscope.store.run import open_run
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+KiB, MiB = 1 << 10, 1 << 20
+
+needs_shared = pytest.mark.skipif(
+    not SHARED.is_dir(), reason="the reference material is not beside the checkout"
+)
+
+
+def command(*arguments, cwd=None, env=None, timeout=400):
+    """Runs `stepscope ARGUMENTS`. `env` adds to the environment."""
+    return python("-m", "stepscope", *arguments, cwd=cwd, env=env, timeout=timeout)
+
+
+def python(*arguments, cwd=None, env=None, timeout=400):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env={**os.environ, "OMP_NUM_THREADS": "1", **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+
+
+def write_script(folder, source, name="train.py"):
+    path = Path(folder, name)
+    path.write_text(textwrap.dedent(source).lstrip("\n"))
+    return path
+
+
+def line_of(script, marker="# culprit"):
+    lines = Path(script).read_text().splitlines()
+    (number,) = [number for number, line in enumerate(lines, 1) if marker in line]
+    return number
+
+
+def report_of(run):
+    return json.loads(render_json(diagnose(run)))
+
+
+@dataclass
+class Recording:
+    stdout: str
+    stderr: str
+    returncode: int
+    folder: Path
+    script: Path
+
+    @functools.cached_property
+    def run(self):
+        return open_run(self.folder)
+
+    @functools.cached_property
+    def report(self):
+        return report_of(self.run)
+
+    def findings(self, kind):
+        return [finding for finding in self.report["findings"] if finding["kind"] == kind]
+
+    def rows(self, sql):
+        return self.run.rows(sql)
+
+    def line(self, marker="# culprit"):
+        return line_of(self.script, marker)
+
+
+def record(tmp_path, source, *options, env=None):
+    """Records `source`, which is a program's text or the path of one."""
+    script = source if isinstance(source, Path) else write_script(tmp_path, source)
+    folder = tmp_path / f"run{len(list(tmp_path.glob('run*')))}"
+    done = command("run", "-o", folder, *options, script, cwd=tmp_path, env=env)
+    return Recording(done.stdout, done.stderr, done.returncode, folder, script)
