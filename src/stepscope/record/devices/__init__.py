@@ -1,0 +1,46 @@
+"""Connects the accelerators' allocators to the core, with one small adapter for each."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+
+from stepscope.record.devices.backend import Backend, Connection
+from stepscope.record.devices.cuda import Cuda
+from stepscope.record.devices.npu import Npu
+
+_BACKENDS: tuple[Backend, ...] = (Npu(), Cuda())
+_CONNECTIONS = [Connection(backend) for backend in _BACKENDS]
+
+
+def attach(gap: Callable[[str], None]) -> None:
+    """Record each accelerator from the moment that the job initialises it, or now if it has.
+
+    Called once a recording, after the core has started. What cannot be recorded goes to `gap`.
+    """
+    for connection in _CONNECTIONS:
+        connection.attach(gap)
+
+
+def catch_up() -> None:
+    """Log what the allocators did out of sight. Cheap; for step marks and a recording's end."""
+    for connection in _CONNECTIONS:
+        connection.catch_up()
+
+
+def describe() -> list[str]:
+    """One line for each accelerator backend that is installed. Initialises none."""
+    lines = []
+    for backend in _BACKENDS:
+        package = backend.module.partition(".")[0]
+        try:
+            if importlib.util.find_spec(package) is None:
+                continue
+            importlib.import_module("torch")  # first, since it may load torch_npu by itself
+            importlib.import_module(backend.module)
+            if backend.is_built():
+                lines.append(f"{backend.label}: {backend.describe()}")
+        except Exception as error:  # a vendor's package fails in many ways without its driver
+            lines.append(f"{backend.label}: {package} cannot be used: {error}")
+    return lines

@@ -1,0 +1,17 @@
+// Ascend NPU, on the torch_npu releases whose allocator has a trace tracker.
+#include <torch_npu/csrc/core/npu/NPUCachingAllocator.h>
+
+#include "devices/tracked_pool.h"
+
+namespace caching = c10_npu::NPUCachingAllocator;
+using Pool = stepscope::devices::TrackedPool<caching::NPUAllocator, stepscope::DeviceType::kNpu>;
+
+const char* stepscope_attach() {
+  auto* allocator = caching::get();
+  return stepscope::devices::try_to_attach(allocator, [&] {
+    Pool::get().attach(allocator);
+    Pool::get().wrap<&caching::NPUAllocator::allocate_with_aligned>(allocator);
+  });
+}
+
+void stepscope_catch_up() { Pool::get().catch_up(); }
