@@ -53,6 +53,7 @@ class Session:
             devices.attach(self.gap)
 
     def stop(self) -> None:
+        devices.catch_up()
         if self.core.has_log():
             with self.guarded("The search for holders"):
                 self._surveyor.final()

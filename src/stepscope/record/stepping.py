@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from stepscope.record import devices
 from stepscope.record.core import Core
 
 
@@ -40,12 +41,14 @@ class StepCounter:
             self._handles.pop().remove()
 
     def mark(self, source: str = "stepscope.step()") -> None:
+        devices.catch_up()
         self._core.mark_step(source, 0)
         self._explicit += 1
         self._advance(self._explicit)
 
     def _optimizer_stepped(self, optimizer: object) -> None:
         identity = id(optimizer)
+        devices.catch_up()
         self._core.mark_step(f"{type(optimizer).__name__}.step()", identity)
         if self._explicit:
             return
