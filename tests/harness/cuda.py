@@ -16,6 +16,7 @@ def cuda_environment(capacity_mib: int = 2048) -> dict[str, str]:
     return {
         "LD_PRELOAD": in_front("LD_PRELOAD", library),
         "LD_LIBRARY_PATH": in_front("LD_LIBRARY_PATH", library.parent),
+        "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",  # sharing them would need NVML
         "FAKE_DEVICE_MIB": str(capacity_mib),
         "FAKE_DEVICE_LIBRARY": str(library),
     }

@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstring>
+#include <string_view>
 
 #include "fake_device.h"
 
@@ -16,6 +17,21 @@ cudaError_t answer(Value* out, Given value) {
   return cudaSuccess;
 }
 
+// The driver's calls behind expandable segments. The reserved range is usable at once, and
+// physical memory is only counted.
+int reserve_addresses(void** out, size_t bytes) { return answer(out, fake::map_pages(bytes)); }
+int create_physical(void** out, size_t bytes) { return cudaMalloc(out, bytes); }
+int no_such_feature(int* out) { return answer(out, 0); }
+int succeed() { return 0; }
+
+void* driver_function(std::string_view name) {
+  if (name == "cuMemAddressReserve") return reinterpret_cast<void*>(reserve_addresses);
+  if (name == "cuMemCreate") return reinterpret_cast<void*>(create_physical);
+  if (name == "cuMemRelease") return reinterpret_cast<void*>(cudaFree);
+  if (name == "cuDeviceGetAttribute") return reinterpret_cast<void*>(no_such_feature);
+  return reinterpret_cast<void*>(succeed);
+}
+
 }  // namespace
 
 // The header has declared these with C linkage.
@@ -25,6 +41,13 @@ cudaError_t cudaSetDevice(int index) { return answer(&device, index); }
 cudaError_t cudaDriverGetVersion(int* out) { return answer(out, CUDART_VERSION); }
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** out, unsigned,
+                                             unsigned long long,
+                                             cudaDriverEntryPointQueryResult* result) {
+  *out = driver_function(name);
+  return answer(result, cudaDriverEntryPointSuccess);
+}
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* out, int) {
   *out = {};
@@ -81,7 +104,7 @@ cudaError_t cudaEventQuery(cudaEvent_t) { return fake::busy ? cudaErrorNotReady 
 cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaSuccess; }
 cudaError_t cudaEventDestroy(cudaEvent_t) { return cudaSuccess; }
 
-// The one function of the driver that torch calls. This library is also its libcuda.so.1.
+// The one function that torch takes from the driver directly. This library is its libcuda.so.1.
 extern "C" int cuDevicePrimaryCtxGetState(int, unsigned* flags, int* active) {
   *flags = 0;
   return answer(active, 1);
