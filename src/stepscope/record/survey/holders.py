@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from stepscope.log.notes import Cause, Holder
-from stepscope.record.survey import tensors
+from stepscope.record.survey import edges, tensors
 from stepscope.record.survey.graphs import Kept
 from stepscope.record.survey.objects import is_a
 from stepscope.record.survey.paths import Path, fold
@@ -89,7 +89,8 @@ def vote(walk: Walk, trails: Trails, quarry: Quarry, time_ns: int) -> list[Holde
         path, addresses, by_graph = max(ballots, key=lambda ballot: len(ballot[1] & left))
         votes = len(addresses & left)
         # One block proves nothing: the newest is always in some variable.
-        needed = max(1 if quarry.replaced else 2, holders[0].blocks // 4 if holders else 0)
+        alone = quarry.replaced or (path.sampled and len(quarry.sizes) > edges.LONG)
+        needed = max(1 if alone else 2, holders[0].blocks // 4 if holders else 0)
         if votes < needed:
             break
         left -= addresses

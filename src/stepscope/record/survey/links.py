@@ -6,6 +6,7 @@ import collections
 import contextvars
 import functools
 import gc
+import inspect
 import queue
 import threading
 import types
@@ -28,6 +29,7 @@ from stepscope.record.survey.objects import (
 from stepscope.record.survey.roots import locals_of
 
 ANY = "[*]"
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _SUSPENDED: dict[type, str] = {
     types.GeneratorType: "gi_frame",
     types.CoroutineType: "cr_frame",
@@ -60,7 +62,9 @@ def links_from(holder: Any, keys_are_names: bool) -> dict[int, Link]:
     if is_a(holder, type):
         return _attributes(list(class_dict(holder).items()))
     if kind is types.FrameType:
-        return _variables(holder, f".<frame {holder.f_code.co_name}>", None)
+        # On 3.10 a generator keeps its variables in a frame object.
+        cause: Cause | None = "closure" if holder.f_code.co_flags & _RESUMABLE else None
+        return _variables(holder, f".<frame {holder.f_code.co_name}>", cause)
     for suspended, attribute in _SUSPENDED.items():
         if kind is suspended and (frame := getattr(holder, attribute)) is not None:
             return _variables(frame, f".<frame {frame.f_code.co_name}>", "closure")

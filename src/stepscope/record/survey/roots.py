@@ -43,7 +43,8 @@ class Roots:
             if namespace is not None and namespace is not main:
                 modules[id(namespace)] = namespace
         for frame in frames:  # runpy and exec give code globals that are in no module
-            if id(frame.f_globals) not in modules:
+            module = sys.modules.get(text_at(frame.f_globals, "__name__"))
+            if instance_dict(module) is not frame.f_globals:
                 scripts[id(frame.f_globals)] = frame.f_globals
         return [
             *(Root(_variables(namespace)) for namespace in scripts.values()),
@@ -96,6 +97,12 @@ def running_frames() -> list[types.FrameType]:
 def in_backward() -> bool:
     """The engine's threads free saved tensors and swap gradients without taking the GIL."""
     return any(frame.f_code.co_name == "_engine_run_backward" for frame in running_frames())
+
+
+def in_comprehension() -> bool:
+    """From 3.12 on comprehensions have no frame, and this cannot tell."""
+    names = ("<listcomp>", "<dictcomp>")
+    return any(frame.f_code.co_name in names and _is_users(frame) for frame in running_frames())
 
 
 def locals_of(frame: types.FrameType) -> dict[str, object]:

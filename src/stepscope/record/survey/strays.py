@@ -17,7 +17,7 @@ from stepscope.record.survey import tensors
 from stepscope.record.survey.objects import class_name, is_a, is_module_dict
 from stepscope.record.survey.roots import Root, module_root
 
-_HIGHEST = 14
+_HIGHEST = 20
 _WIDEST = 48
 
 Objects = dict[int, Any]  # by id
@@ -47,20 +47,24 @@ def climb(ancestors: Objects, variables: set[int]) -> list[Root] | None:
         modules = [module_root(each) for each in above if is_module_dict(each)]
         if modules:
             return sorted(modules, key=operator.attrgetter("in_library"))
-        level = [
-            id(each)
-            for each in above
-            if id(each) not in ancestors and each is not ancestors and each is not above
-        ][:_WIDEST]
-        ancestors.update(compress(zip(map(id, above), above, strict=True), _among(above, level)))
-        del above
+        new = {id(each): each for each in above if id(each) not in ancestors}
+        new.pop(id(ancestors), None)
+        level = _varied(new)
+        ancestors.update({identity: new[identity] for identity in level})
+        del above, new
         if not level:
             break
     return None
 
 
-def _among(values: list[Any], identities: list[int]) -> list[bool]:
-    return [id(value) in identities for value in values]
+def _varied(candidates: Objects) -> list[int]:
+    """A scan costs more with each object, so keep the rarest: the owner among its many children."""
+    shapes = {
+        identity: (id(type(each)), len(each) if type(each) is dict else 0)
+        for identity, each in candidates.items()
+    }
+    counts = Counter(shapes.values())
+    return sorted(shapes, key=lambda identity: counts[shapes[identity]])[:_WIDEST]
 
 
 def garbage_roots(ancestors: Objects) -> list[Root]:

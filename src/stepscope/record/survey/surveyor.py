@@ -10,7 +10,7 @@ from stepscope.record.core import Core
 from stepscope.record.survey.budget import Budget
 from stepscope.record.survey.holders import Quarry
 from stepscope.record.survey.quiet import Quiet
-from stepscope.record.survey.roots import Roots, in_backward
+from stepscope.record.survey.roots import Roots, in_backward, in_comprehension
 from stepscope.record.survey.search import Search
 from stepscope.record.survey.suspects import GraphWatch, Site, Suspects
 
@@ -97,7 +97,7 @@ class Surveyor:
             with self._climbs.spend():
                 result.holders |= search.wide(missed, limit)
             for quarry in missed:
-                quarries[quarry].wide_at_misses = 2 * quarries[quarry].misses
+                quarries[quarry].wide_at_misses = 6 * quarries[quarry].misses
         for quarry, site in quarries.items():
             site.size_searched = site.size
             if quarry in result.holders:
@@ -118,7 +118,8 @@ class Surveyor:
         if final:
             return site.rises >= 3
         # Blocks in flight have no owner in Python, nor has a list that a comprehension is filling.
-        return self._suspects.churn and site.misses >= site.wide_at_misses
+        due = self._suspects.churn and site.misses >= site.wide_at_misses
+        return due and not (site.misses < 16 and in_comprehension())
 
     def _answer(self, site: Site, holders: list[Holder], final: bool) -> None:
         best, earlier = holders[0], site.answer
