@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import functools
 import hashlib
 import os
 import platform
@@ -44,6 +45,7 @@ def compiler() -> list[str]:
     return found
 
 
+@functools.cache  # an adapter must link to the core that is loaded, even after an upgrade
 def core_library() -> Path:
     return _library("core", sorted(NATIVE.glob("*.c*")), [], [])
 
