@@ -2,6 +2,7 @@
 
 import functools
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -9,10 +10,12 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+import forked_job
 import pytest
 
 from stepscope.analysis.diagnosis import diagnose
 from stepscope.report.as_json import render_json
+from stepscope.store.fold import finish_run
 from stepscope.store.run import open_run
 
 ROOT = Path(__file__).parent.parent
@@ -88,3 +91,18 @@ def record(tmp_path, source, *options, env=None):
     folder = tmp_path / f"run{len(list(tmp_path.glob('run*')))}"
     done = command("run", "-o", folder, *options, script, cwd=tmp_path, env=env)
     return Recording(done.stdout, done.stderr, done.returncode, folder, script)
+
+
+def record_forked(tmp_path, source, **options):
+    """Like `record`, in a fork of a process that has torch imported: seconds faster."""
+    script = source if isinstance(source, Path) else write_script(tmp_path, source)
+    folder = tmp_path / f"run{len(list(tmp_path.glob('run*')))}"
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo"])
+    job = context.Process(target=forked_job.run, args=(script, folder, options))
+    job.start()
+    job.join()
+    stdout, stderr = ((tmp_path / name).read_text() for name in ("stdout", "stderr"))
+    assert job.exitcode == 0, stderr
+    finish_run(folder, 0)
+    return Recording(stdout, stderr, 0, folder, script)

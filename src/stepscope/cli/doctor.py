@@ -82,7 +82,8 @@ def _check_recorder() -> Iterator[Check]:
     from stepscope.record import devices
 
     for line in devices.describe() or ["no accelerator; CPU memory is recorded"]:
-        yield "ok", "devices", line
+        unusable = "cannot be used" in line or "not recorded" in line
+        yield "warn" if unusable else "ok", "devices", line
 
 
 def _check_variables() -> Iterator[Check]:

@@ -85,3 +85,11 @@ class Source(Note):
     kind = "source"
     file: str
     text: str
+
+
+@dataclass(frozen=True)
+class Rank(Note):
+    """The process has joined a process group."""
+
+    kind = "rank"
+    rank: int

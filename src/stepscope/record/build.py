@@ -56,7 +56,7 @@ def adapter_library(
     compile_flags: Sequence[str] = (),
     link_flags: Sequence[str] = (),
 ) -> Path:
-    """A device adapter, linked to the core. `name` should hold the version that it is built for."""
+    """A device adapter, linked to the core. `name` should hold its backend's version."""
     return _library(name, sources, compile_flags, [str(core_library()), *link_flags])
 
 
@@ -109,6 +109,8 @@ def _common_flags(torch_root: Path) -> list[str]:
         "-DNDEBUG",  # as in torch's wheels: RecordFunction's layout depends on it
         "-fPIC",
         "-fvisibility=hidden",
+        "-fno-semantic-interposition",
+        "-fno-plt",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         f"-I{NATIVE}",
         *(f"-isystem{path}" for path in [*includes, sysconfig.get_path("include")]),

@@ -26,7 +26,7 @@ class Core(Protocol):
         """Append one line of JSON to the notes."""
 
     def now(self) -> int:
-        """The log's clock, in nanoseconds since the epoch."""
+        """The log's clock, in nanoseconds since the epoch; 0 unless recording."""
 
     def mark_step(self, source: str, identity: int) -> None: ...
 
@@ -47,7 +47,10 @@ class Core(Protocol):
         """
 
     def sites(self) -> list[tuple[str, int, int, int, int, int]]:
-        """(device, stack, live blocks, live bytes, allocations, new highs) of each site in use."""
+        """(device, stack, live blocks, live bytes, allocations, new highs) of each site.
+
+        Sites with no live block are listed once they have repeated.
+        """
 
     def live_blocks(self, device: str, stack: int, limit: int) -> list[tuple[int, int, int]]:
         """(address, size, allocation time) of a site's live blocks, oldest first.

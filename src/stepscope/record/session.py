@@ -16,9 +16,8 @@ from stepscope.log.folders import LOGS
 from stepscope.log.notes import Gap, Source
 from stepscope.log.options import DEFAULT_OPERATOR_EVENTS, DEFAULT_OPERATOR_STEPS, Options, Steps
 from stepscope.log.user_code import is_user_file
-from stepscope.record import core, devices
+from stepscope.record import core, devices, ranks
 from stepscope.record.stepping import StepCounter
-from stepscope.record.survey.surveyor import Surveyor
 
 _LARGEST_SEGMENT = 64 << 20
 
@@ -29,7 +28,6 @@ class Session:
         self.options = options
         self.core = core.load()
         self.steps = StepCounter(self.core)
-        self._surveyor = Surveyor(self.core)
         self._gaps: set[str] = set()
 
     def start(self) -> None:
@@ -45,12 +43,14 @@ class Session:
         if not whole:
             self.gap("Some CPU tensors are not recorded: the job has a CPU allocator of its own.")
         gc.callbacks.append(self.core.on_collection)
-        self.core.set_survey(self._survey)
+        self._begin_surveys()
         self.steps.attach()
         self.steps.listeners.append(self._switch_operators)
         self._switch_operators(1)
         with self.guarded("Recording device memory"):
             devices.attach(self.gap)
+        with self.guarded("Finding the rank"):
+            ranks.watch()
 
     def stop(self) -> None:
         devices.catch_up()
@@ -77,10 +77,15 @@ class Session:
             self.gap(f"{activity} failed ({type(error).__name__}: {error}).")
 
     def after_fork(self) -> None:
-        self._surveyor = Surveyor(self.core)
-        self.core.set_survey(self._survey)
+        self._begin_surveys()
         if self.options.ops != "all":
             self.core.record_operators(0)  # a worker has no steps that would end the window
+
+    def _begin_surveys(self) -> None:
+        from stepscope.record.survey.surveyor import Surveyor  # needs torch
+
+        self._surveyor = Surveyor(self.core)
+        self.core.set_survey(self._survey)
 
     def _survey(self, stack: int, count: int) -> None:
         with self.guarded("The search for holders"):
@@ -104,12 +109,10 @@ class Session:
 def _describe_process() -> str:
     import torch
 
-    names = ("RANK", "OMPI_COMM_WORLD_RANK", "RANK_ID")
-    ranks = [int(text) for name in names if (text := os.environ.get(name, "")).isdecimal()]
     return json.dumps(
         {
             "note": "process",
-            "rank": ranks[0] if ranks else None,
+            "rank": ranks.from_environment(),
             "command": sys.orig_argv,
             "python": sys.version.split()[0],
             "torch": str(torch.__version__),

@@ -23,6 +23,15 @@ _SETUP = """SELECT stack FROM stacks WHERE NOT is_user AND (
                  'from_pretrained', '_find_and_load', '_init_group', 'load_file', '_compile')
     OR function = '__init__' AND file LIKE '%/nn/%')"""
 
+# One call may allocate several blocks in a row, and counts once. A loop with a single site has
+# nothing between its allocations, so there each of them counts.
+_VOTERS = f"""CREATE TEMP TABLE voters AS
+    SELECT stack, module, alloc_ns FROM (
+        SELECT stack, coalesce(module, 0) AS module, alloc_ns,
+            (stack, module) IS DISTINCT FROM lag((stack, module)) OVER (ORDER BY block) AS is_visit
+        FROM blocks WHERE alloc_ns >= $start AND stack IS NOT NULL AND stack NOT IN ({_SETUP}))
+    QUALIFY is_visit OR count_if(is_visit) OVER (PARTITION BY stack, module) < {_FEWEST_REPEATS}"""
+
 
 @dataclass(frozen=True)
 class _Loop:
@@ -35,11 +44,7 @@ class _Loop:
 def write_steps(folder: Path, start_ns: int) -> None:
     """Add `steps` and `loops` to a folder that has a process's other tables."""
     tables = Tables({0: folder})
-    tables.execute(
-        f"""CREATE TEMP TABLE voters AS SELECT stack, coalesce(module, 0) AS module, alloc_ns
-        FROM blocks WHERE alloc_ns >= $start AND stack IS NOT NULL AND stack NOT IN ({_SETUP})""",
-        start=start_ns,
-    )
+    tables.execute(_VOTERS, start=start_ns)
     marked = _marked_loop(tables, start_ns)
     loops = [marked] if marked else []
     while len(loops) < _MOST_LOOPS:
@@ -131,7 +136,7 @@ def _vote(tables: Tables) -> _Loop | None:
 
 
 def _encloses(outer: list[Row], inner: list[Row]) -> bool:
-    """Whether `inner` is better read as a loop inside each step of `outer`, like tokens in requests."""
+    """Whether `inner` is a loop inside each step of `outer`, like tokens in requests."""
     repeats = outer[0].repeats
     if repeats < 8 or inner[0].repeats < 2 * repeats:
         return False

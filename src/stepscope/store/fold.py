@@ -127,7 +127,8 @@ def _describe(process: Process, notes: Notes) -> None:
     process.pid, process.parent_pid = identity.get("pid"), identity.get("parent_pid")
     process.host = identity.get("host")
     # A job that spawns its own ranks has no RANK variable, so the rank may be learnt later.
-    process.rank = notes.first("rank").get("rank") or about.get("rank") or 0
+    process.rank = notes.first("rank").get("rank", about.get("rank")) or 0
+    process.is_worker = not (notes.of["rank"] or notes.of["module"])  # see `_find_workers`
     process.command = [part.encode(errors="replace").decode() for part in about.get("command", [])]
     process.versions = {name: about[name] for name in ("python", "torch") if name in about}
     process.ended_cleanly = bool(notes.of["end"])
@@ -140,9 +141,10 @@ def _describe(process: Process, notes: Notes) -> None:
 
 
 def _find_workers(processes: list[Process]) -> None:
+    """A worker is a recorded process's child that has no rank, model or steps of its own."""
     by_pid = {(process.host, process.pid): process for process in processes}
     for process in processes:
         parent = by_pid.get((process.host, process.parent_pid))
-        if parent and "marks" not in process.tables and "modules" not in process.tables:
-            process.is_worker = True
+        process.is_worker &= parent is not None and "marks" not in process.tables
+        if parent and process.is_worker:
             process.rank = parent.rank

@@ -81,7 +81,7 @@ class Tables:
         return dict(arrays)
 
     def arrow(self, sql: str, /, **parameters: object) -> pa.Table:
-        return pa.table(self.execute(sql, **parameters).arrow())
+        return self.execute(sql, **parameters).to_arrow_table()
 
     def register(self, name: str, data: pa.Table | Mapping[str, Any]) -> None:
         """Make columns visible to later queries under `name`."""

@@ -55,7 +55,7 @@ def explain(suspect: Suspect, block_bytes: int) -> dict[str, str]:
 
     held = describe_holder(holder)
     if holder.container and holder.length and not growth.replaced:
-        items = f"a {holder.container} that had {holder.length:,} items and was still growing"
+        items = f"a growing {holder.container}, last seen with {holder.length:,} items"
         held += f"{'; ' if holder.scope else '   '}{items}"
     why, fix = _WHY_AND_FIX.get(holder.cause, _WHY_AND_FIX["kept"])
     if growth.replaced:
@@ -63,6 +63,6 @@ def explain(suspect: Suspect, block_bytes: int) -> dict[str, str]:
         fix = "trim it to the part that is still read, or reset it between requests"
     elif holder.cause == "view":
         used = format_size(holder.view_bytes) if holder.view_bytes else "a part"
-        why = f"each item is a view of {used}, which pins its whole {format_size(block_bytes)} storage"
+        why = f"each item is a view of {used} that pins a {format_size(block_bytes)} storage"
         fix = "keep a .clone() of the view"
     return {"held": held, "why": why, "fix": fix}

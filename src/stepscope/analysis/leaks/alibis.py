@@ -88,7 +88,15 @@ def _used_up(run: Run, suspect: Suspect) -> bool:
     if loop.marked or after.freed < after.kept:
         return False
     if holder and holder.in_library and holder.scope:
-        return True
+        # A library's own loop, unless it only schedules the user's code, as asyncio does.
+        return bool(
+            run.value(
+                """SELECT min(depth) FILTER (is_user) > min(depth) FILTER (function = $function)
+                FROM stacks WHERE stack = $stack""",
+                function=holder.scope.rpartition(".")[2],
+                stack=suspect.site.stack,
+            )
+        )
     return (suspect.site.growth.replaced or not holder) and bool(
         run.value(
             "SELECT count(*) FROM stacks WHERE stack = $stack AND function LIKE '%generate%'",

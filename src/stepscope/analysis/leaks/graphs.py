@@ -31,7 +31,8 @@ def growing_graphs(run: Run, loops: list[Loop]) -> list[GrowingGraph]:
     found = []
     for latest in run.rows(
         """SELECT * FROM graphs
-        QUALIFY row_number() OVER (PARTITION BY owner, scope ORDER BY time_ns DESC, nodes DESC) = 1"""
+        QUALIFY 1 = row_number() OVER (
+            PARTITION BY owner, scope ORDER BY time_ns DESC, nodes DESC)"""
     ):
         counts = run.arrays(
             """SELECT time_ns, coalesce(nodes, 0) AS nodes, heap_bytes FROM surveys LEFT JOIN (

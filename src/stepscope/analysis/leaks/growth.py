@@ -97,7 +97,8 @@ def growing_sites(run: Run, loop: Loop, fewest_rises: int = FEWEST_RISES) -> Ite
     blocks = run.arrays(
         f"""SELECT site, alloc_ns, coalesce(free_ns, {_NEVER}) AS free_ns, size_bytes,
             coalesce(by_collector, false) AS by_collector
-        FROM blocks JOIN suspects ON blocks.device = suspects.device AND coalesce(stack, 0) = suspect
+        FROM blocks JOIN suspects
+            ON blocks.device = suspects.device AND coalesce(stack, 0) = suspect
         WHERE pool = $pool AND NOT coalesce(older, false) AND alloc_ns <= $end ORDER BY site""",
         pool=FRAMEWORK_POOL,
         end=loop.end_ns,

@@ -69,7 +69,7 @@ def merge(suspects: list[Suspect]) -> list[list[Suspect]]:
     groups: defaultdict[object, list[Suspect]] = defaultdict(list)
     for suspect in sorted(suspects, key=lambda s: -s.site.growth.bytes_per_step):
         holder = suspect.holder
-        owner = (holder.owner, holder.scope) if holder else suspect.line
+        owner: object = (holder.owner, holder.scope) if holder else suspect.line
         if suspect.site.growth.sawtooth and not (holder and holder.cause == "cycle"):
             owner = "the collector"
         groups[id(suspect.site.loop), suspect.site.device, owner].append(suspect)

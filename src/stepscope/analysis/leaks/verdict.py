@@ -136,7 +136,8 @@ def _graph_finding(run: Run, graph: GrowingGraph) -> Finding:
         details={
             "made": str(line),
             "held": advice.describe_holder(graph.latest),
-            "why": f"it keeps every step's autograd graph: {graph.nodes_per_step:,.0f} more nodes a step",
+            "why": "it keeps every step's autograd graph: "
+            f"{graph.nodes_per_step:,.0f} more nodes a step",
             "fix": advice.GRAPH_FIX,
         },
     )

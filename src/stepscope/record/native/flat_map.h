@@ -8,31 +8,39 @@
 
 namespace stepscope {
 
+// Keys lie apart from the values, and freed values are reused newest first, so that a program
+// that keeps allocating and freeing touches few cache lines.
 template <typename Value>
 class FlatMap {
  public:
   Value* find(uint64_t key) {
     Slot& slot = slots_[probe(key)];
-    return slot.key ? &slot.value : nullptr;
+    return slot.key ? &values_[slot.index] : nullptr;
   }
 
-  // A new entry is value-initialised. The reference lasts until the next insertion or erasure.
+  // A new entry is value-initialised. The reference lasts until the next insertion.
   Value& operator[](uint64_t key) {
     size_t at = probe(key);
     if (!slots_[at].key) {
-      if (2 * ++size_ > slots_.size()) {
+      if (2 * (size() + 1) > slots_.size()) {
         grow();
         at = probe(key);
       }
-      slots_[at] = {key, Value{}};
+      if (unused_.empty()) {
+        unused_.push_back(values_.size());
+        values_.emplace_back();
+      }
+      slots_[at] = {key, unused_.back()};
+      values_[unused_.back()] = Value{};
+      unused_.pop_back();
     }
-    return slots_[at].value;
+    return values_[slots_[at].index];
   }
 
   void erase(uint64_t key) {
     size_t hole = probe(key);
     if (!slots_[hole].key) return;
-    --size_;
+    unused_.push_back(slots_[hole].index);
     // Shift later entries back, so that no probe meets a gap before its key.
     for (size_t at = next(hole); slots_[at].key; at = next(at)) {
       if (((at - home(slots_[at].key)) & mask()) >= ((at - hole) & mask())) {
@@ -46,17 +54,19 @@ class FlatMap {
   template <typename Visit>
   void for_each(Visit visit) {
     for (Slot& slot : slots_) {
-      if (slot.key) visit(slot.value);
+      if (slot.key) visit(values_[slot.index]);
     }
   }
 
-  size_t size() const { return size_; }
-  size_t heap_bytes() const { return slots_.size() * sizeof(Slot); }
+  size_t size() const { return values_.size() - unused_.size(); }
+  size_t heap_bytes() const {
+    return slots_.size() * sizeof(Slot) + values_.capacity() * sizeof(Value);
+  }
 
  private:
   struct Slot {
     uint64_t key;
-    Value value;
+    size_t index;
   };
 
   size_t mask() const { return slots_.size() - 1; }
@@ -80,7 +90,8 @@ class FlatMap {
   }
 
   std::vector<Slot> slots_ = std::vector<Slot>(256);
-  size_t size_ = 0;
+  std::vector<Value> values_;
+  std::vector<size_t> unused_;
 };
 
 inline uint64_t mix(uint64_t hash, uint64_t value) {

@@ -10,16 +10,32 @@
 
 #include "frames.h"
 
+// The walk reads frames only: looking into their code objects would miss the cache.
 #if PY_VERSION_HEX >= 0x030b0000
 typedef _PyInterpreterFrame Frame;
 #define PREVIOUS(frame) ((frame)->previous)
-#define HIDDEN(frame) _PyFrame_IsIncomplete(frame)
-#define OFFSET(frame) (_PyInterpreterFrame_LASTI(frame) * 2)
+#define FIRST_POSITION(code) ((size_t)((PyCodeObject*)(code))->co_code_adaptive)
 #else
 typedef PyFrameObject Frame;
 #define PREVIOUS(frame) ((frame)->f_back)
+#define FIRST_POSITION(code) 0
+#endif
+
+#if PY_VERSION_HEX >= 0x030d0000
+#define POSITION(frame) ((frame)->instr_ptr)
+#elif PY_VERSION_HEX >= 0x030b0000
+#define POSITION(frame) ((frame)->prev_instr)
+#else
+#define POSITION(frame) ((frame)->f_lasti * 2)
+#endif
+
+// The interpreter's own entry frames.
+#if PY_VERSION_HEX >= 0x030e0000
+#define HIDDEN(frame) ((frame)->owner >= FRAME_OWNED_BY_INTERPRETER)
+#elif PY_VERSION_HEX >= 0x030c0000
+#define HIDDEN(frame) ((frame)->owner == FRAME_OWNED_BY_CSTACK)
+#else
 #define HIDDEN(frame) 0
-#define OFFSET(frame) ((frame)->f_lasti * 2)
 #endif
 
 #if PY_VERSION_HEX >= 0x030d0000
@@ -48,7 +64,7 @@ int read_frames(RawFrame* frames, int capacity, const void* module_code, void** 
   for (Frame* frame = thread ? TOP(thread) : NULL; frame && count < capacity; frame = PREVIOUS(frame)) {
     if (HIDDEN(frame)) continue;
     frames[count].code = CODE(frame);
-    frames[count].offset = OFFSET(frame);
+    frames[count].position = (size_t)POSITION(frame);
     if (frames[count].code == module_code && !*module) *module = FIRST_LOCAL(frame);
     ++count;
   }
@@ -76,7 +92,9 @@ void read_function_name(void* code, char* out, size_t capacity) {
   encode(((PyCodeObject*)code)->co_name, out, capacity);
 }
 
-int read_line(RawFrame frame) { return PyCode_Addr2Line((PyCodeObject*)frame.code, frame.offset); }
+int read_offset(RawFrame frame) { return (int)(frame.position - FIRST_POSITION(frame.code)); }
+
+int read_line(RawFrame frame) { return PyCode_Addr2Line(frame.code, read_offset(frame)); }
 
 const char* read_type_name(void* object) { return Py_TYPE((PyObject*)object)->tp_name; }
 

@@ -10,7 +10,7 @@ extern "C" {
 
 typedef struct {
   void* code;
-  int offset;  // of the instruction, in bytes
+  size_t position;  // of the instruction; `read_offset` interprets it
 } RawFrame;
 
 // Fills `frames`, innermost first. `module` gets the first argument of the innermost `module_code`.
@@ -20,6 +20,7 @@ int read_frames(RawFrame* frames, int capacity, const void* module_code, void** 
 void read_file_name(void* code, char* out, size_t capacity);
 void read_function_name(void* code, char* out, size_t capacity);
 
+int read_offset(RawFrame frame);  // in bytes
 int read_line(RawFrame frame);
 const char* read_type_name(void* object);
 

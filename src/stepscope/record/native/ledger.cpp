@@ -24,12 +24,12 @@ uint16_t Ledger::place_id(Place place) {
   return id;
 }
 
-uint32_t Ledger::allocate(Place place, Record birth) {
-  if (find(place, birth.address)) {  // its free went unseen
+uint32_t Ledger::allocate(Place place, Record& birth) {
+  Block& block = blocks_[key(place, birth.address)];
+  if (block.birth.kind) {  // the last block at this address went unseen
     Record event = birth;
     event.flags = 0;
-    free(place, event);
-    release(place, event);
+    write_end(block, block.pending ? kRelease : kFree, event);
   }
   birth.kind = kAlloc;
   birth.place = place_id(place);
@@ -51,30 +51,32 @@ uint32_t Ledger::allocate(Place place, Record birth) {
     site.highest_bytes = site.live_bytes;
     ++site.new_highs;
   }
-  blocks_[key(place, birth.address)] = {birth, number - 1, false};
+  block = {birth, key(place, birth.address), number - 1, false};
   return number - 1;
 }
 
-void Ledger::free(Place place, Record event) {
-  Block* block = find(place, event.address);
-  if (!block || block->pending) return;
-  event.kind = kFree;
-  event.id = block->birth.id;
+void Ledger::write_end(Block& block, Kind kind, Record& event) {
+  event.kind = kind;
+  event.id = block.birth.id;
   log_.append(event);
-  Site& site = sites_[block->site];
-  --site.live_blocks;
-  site.live_bytes -= block->birth.size;
-  block->pending = event.flags & kPending;
-  if (!block->pending) blocks_.erase(key(place, event.address));
+  if (kind == kFree) {
+    Site& site = sites_[block.site];
+    --site.live_blocks;
+    site.live_bytes -= block.birth.size;
+  }
 }
 
-void Ledger::release(Place place, Record event) {
-  Block* block = find(place, event.address);
-  if (!block || !block->pending) return;
-  event.kind = kRelease;
-  event.id = block->birth.id;
-  log_.append(event);
-  blocks_.erase(key(place, event.address));
+void Ledger::free(Block& block, Record& event) {
+  if (block.pending) return;
+  write_end(block, kFree, event);
+  block.pending = event.flags & kPending;
+  if (!block.pending) blocks_.erase(block.key);
+}
+
+void Ledger::release(Block& block, Record& event) {
+  if (!block.pending) return;
+  write_end(block, kRelease, event);
+  blocks_.erase(block.key);
 }
 
 // A reserve record's id is the device's reserved total afterwards.

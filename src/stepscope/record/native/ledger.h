@@ -20,6 +20,7 @@ struct Site {
 
 struct Block {
   Record birth;
+  uint64_t key;
   uint32_t site;
   bool pending;
 };
@@ -29,10 +30,10 @@ class Ledger {
   explicit Ledger(LogWriter& log) : log_(log) {}
 
   // Completes `birth` and writes it. Returns the index of its site.
-  uint32_t allocate(Place place, Record birth);
-  // Each completes `event` and writes it, if the block is known.
-  void free(Place place, Record event);
-  void release(Place place, Record event);
+  uint32_t allocate(Place place, Record& birth);
+  // Each completes `event` and writes it.
+  void free(Block& block, Record& event);
+  void release(Block& block, Record& event);
   void reserve(Place place, Record event);
 
   Block* find(Place place, uint64_t address) { return blocks_.find(key(place, address)); }
@@ -51,6 +52,8 @@ class Ledger {
   static uint64_t key(Place place, uint64_t address) {
     return address ^ (uint64_t(device_id(place)) << 54);
   }
+
+  void write_end(Block& block, Kind kind, Record& event);
 
   LogWriter& log_;
   FlatMap<Block> blocks_;

@@ -8,29 +8,14 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstdio>
-#include <ctime>
 #include <numeric>
 
 namespace stepscope {
 namespace {
 
-// Only this much is mapped at a time, so the job's resident memory does not grow with the log.
-constexpr uint64_t kWindowBytes = 256 << 10;
 constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack
 
-int64_t epoch_offset = 0;
-
-int64_t read_clock(clockid_t clock) {
-  timespec time;
-  clock_gettime(clock, &time);
-  return time.tv_sec * 1000000000LL + time.tv_nsec;
-}
-
 }  // namespace
-
-// Monotonic, so that order survives a change of the wall clock, yet comparable with profilers' times.
-int64_t now() { return read_clock(CLOCK_MONOTONIC) + epoch_offset; }
-void set_clock() { epoch_offset = read_clock(CLOCK_REALTIME) - read_clock(CLOCK_MONOTONIC); }
 
 std::string quoted(std::string_view text) {
   std::string out = "\"";
@@ -83,6 +68,9 @@ std::string LogWriter::segment_path(uint64_t number) const {
 bool LogWriter::advance() {
   if (!open_folder()) return false;
   unmap();
+  // Each unmapping flushes the job's TLB, so windows widen once the log is under way.
+  window_bytes_ = std::min<uint64_t>(1 << 20, settings_.segment_bytes / 4) & ~0xffffULL;
+  window_bytes_ = std::clamp<uint64_t>(mapped_through_, 1 << 16, std::max<uint64_t>(window_bytes_, 1 << 16));
   if (segment_fd_ < 0) {
     segment_fd_ = open(segment_path(++segment_number_).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     if (segment_fd_ < 0) return fail(errno);
@@ -90,14 +78,14 @@ bool LogWriter::advance() {
   }
   // Writing to a page that the disk cannot back raises SIGBUS, so claim the space first.
   int error;
-  while ((error = posix_fallocate(segment_fd_, mapped_through_, kWindowBytes)) == EINTR) continue;
+  while ((error = posix_fallocate(segment_fd_, mapped_through_, window_bytes_)) == EINTR) continue;
   if (error) return fail(error);
   void* window =
-      mmap(nullptr, kWindowBytes, PROT_READ | PROT_WRITE, MAP_SHARED, segment_fd_, mapped_through_);
+      mmap(nullptr, window_bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, segment_fd_, mapped_through_);
   if (window == MAP_FAILED) return fail(errno);
-  madvise(window, kWindowBytes, kPopulateWrite);  // one call instead of a fault per page
+  madvise(window, window_bytes_, kPopulateWrite);  // one call instead of a fault per page
   cursor_ = static_cast<Record*>(window);
-  window_end_ = cursor_ + kWindowBytes / sizeof(Record);
+  window_end_ = cursor_ + window_bytes_ / sizeof(Record);
   if (mapped_through_ == 0) {
     Record header{};
     header.kind = kHeader;
@@ -107,12 +95,12 @@ bool LogWriter::advance() {
     header.address = kLogMagic;
     *cursor_++ = header;
   }
-  mapped_through_ += kWindowBytes;
+  mapped_through_ += window_bytes_;
   return true;
 }
 
 void LogWriter::unmap() {
-  if (window_end_) munmap(reinterpret_cast<char*>(window_end_) - kWindowBytes, kWindowBytes);
+  if (window_end_) munmap(reinterpret_cast<char*>(window_end_) - window_bytes_, window_bytes_);
   cursor_ = window_end_ = nullptr;
 }
 
@@ -126,7 +114,7 @@ void LogWriter::close_segment() {
 
 void LogWriter::drop_old_segments() {
   uint64_t total = std::accumulate(closed_sizes_.begin(), closed_sizes_.end(),
-                                   mapped_through_ + settings_.segment_bytes + kWindowBytes);
+                                   mapped_through_ + settings_.segment_bytes + window_bytes_);
   for (; !failed_ && total > settings_.max_bytes && !closed_sizes_.empty(); closed_sizes_.pop_front()) {
     unlink(segment_path(segment_number_ - closed_sizes_.size()).c_str());
     total -= closed_sizes_.front();

@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 
+#include "clock.h"
 #include "record.h"
 
 namespace stepscope {
@@ -19,8 +20,6 @@ struct LogSettings {
   uint64_t max_bytes;
 };
 
-int64_t now();
-void set_clock();
 std::string quoted(std::string_view text);
 
 // Not thread-safe. After a failure, which it reports on stderr, every call does nothing.
@@ -33,7 +32,7 @@ class LogWriter {
     std::memcpy(reinterpret_cast<char*>(cursor_) + 1, reinterpret_cast<const char*>(&record) + 1,
                 sizeof(Record) - 1);
     __atomic_store_n(&cursor_->kind, record.kind, __ATOMIC_RELEASE);
-    ++cursor_;
+    __builtin_prefetch(++cursor_ + 2, 1, 0);
     ++fresh_records_;
   }
 
@@ -73,6 +72,7 @@ class LogWriter {
   int segment_fd_ = -1;
   uint64_t segment_number_ = 0;
   uint64_t mapped_through_ = 0;  // file offset of the window's end
+  uint64_t window_bytes_ = 0;    // only this much is mapped, so the job's memory stays flat
   uint64_t fresh_records_ = 0;
   std::deque<uint64_t> closed_sizes_;  // of the segments kept, oldest first
   Record* cursor_ = nullptr;

@@ -57,7 +57,11 @@ PyObject* note(PyObject*, PyObject* line) {
   Py_RETURN_NONE;
 }
 
-PyObject* read_clock(PyObject*, PyObject*) { return PyLong_FromLongLong(now()); }
+PyObject* read_clock(PyObject*, PyObject*) {
+  int64_t time = 0;
+  if (Locked recording{}) time = now();
+  return PyLong_FromLongLong(time);
+}
 
 PyObject* step(PyObject*, PyObject* args) {
   const char* source;
@@ -99,7 +103,7 @@ PyObject* sites(PyObject*, PyObject*) {
   std::vector<Site> in_use;
   if (Locked recording{}) {
     for (const Site& site : recording->ledger.sites()) {
-      if (site.live_blocks) in_use.push_back(site);
+      if (site.live_blocks || site.allocations >= 3) in_use.push_back(site);
     }
   }
   return to_list(in_use, [](const Site& site) {

@@ -5,7 +5,7 @@ namespace {
 
 using std::to_string;
 
-uint64_t instruction_key(RawFrame raw) { return mix(mix(0, uintptr_t(raw.code)), raw.offset); }
+uint64_t instruction_key(RawFrame raw) { return mix(mix(0, uintptr_t(raw.code)), raw.position); }
 
 }  // namespace
 
@@ -17,10 +17,14 @@ Whence Names::whence(StackMemo& memo) {
   uint32_t current = 0;
   for (int at = 0; at < depth; ++at) {
     RawFrame raw = frames[depth - 1 - at];
-    if (at >= known || memo.frames[at].code != raw.code || memo.frames[at].offset != raw.offset) {
+    if (at >= known || memo.frames[at].code != raw.code || memo.frames[at].position != raw.position) {
       known = 0;
       memo.frames[at] = raw;
-      memo.stacks[at] = stack(current, frame(raw));
+      Shortcut& shortcut = shortcuts_[mix(current, raw.position << 16) >> 1 & (kShortcuts - 1)];
+      if (shortcut.raw.position != raw.position || shortcut.raw.code != raw.code || shortcut.caller != current) {
+        shortcut = {raw, current, stack(current, frame(raw))};
+      }
+      memo.stacks[at] = shortcut.stack;
     }
     current = memo.stacks[at];
   }
@@ -30,22 +34,22 @@ Whence Names::whence(StackMemo& memo) {
 }
 
 // The offset is part of a frame, so that two calls on one line stay apart.
-uint32_t Names::frame(RawFrame raw) {
+[[gnu::noinline]] uint32_t Names::frame(RawFrame raw) {
   uint32_t& id = frame_by_instruction_[instruction_key(raw)];
   if (id) return id;
-  offsets_by_code_[raw.code].push_back(raw.offset);
+  positions_by_code_[raw.code].push_back(raw.position);
   char file[1024], function[256];
   read_file_name(raw.code, file, sizeof file);
   read_function_name(raw.code, function, sizeof function);
   std::string content = "\"file\":" + quoted(file) + ",\"line\":" + to_string(read_line(raw)) +
-                        ",\"function\":" + quoted(function) + ",\"offset\":" + to_string(raw.offset);
+                        ",\"function\":" + quoted(function) + ",\"offset\":" + to_string(read_offset(raw));
   auto [entry, fresh] = frame_by_content_.try_emplace(content, frame_by_content_.size() + 1);
   id = entry->second;
   if (fresh) log_.note("{\"note\":\"frame\",\"id\":" + to_string(id) + "," + content + "}");
   return id;
 }
 
-uint32_t Names::stack(uint32_t caller, uint32_t frame) {
+[[gnu::noinline]] uint32_t Names::stack(uint32_t caller, uint32_t frame) {
   uint32_t& id = stacks_[uint64_t(caller) << 32 | frame];
   if (!id) {
     id = stacks_.size();
@@ -76,10 +80,11 @@ uint32_t Names::text(const std::string& text) {
 
 // The address may soon belong to other code.
 void Names::forget_code(void* code) {
-  auto entry = offsets_by_code_.find(code);
-  if (entry == offsets_by_code_.end()) return;
-  for (int offset : entry->second) frame_by_instruction_.erase(instruction_key({code, offset}));
-  offsets_by_code_.erase(entry);
+  auto entry = positions_by_code_.find(code);
+  if (entry == positions_by_code_.end()) return;
+  for (size_t position : entry->second) frame_by_instruction_.erase(instruction_key({code, position}));
+  positions_by_code_.erase(entry);
+  shortcuts_.assign(kShortcuts, {});
   ++epoch_;
 }
 

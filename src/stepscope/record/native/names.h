@@ -45,15 +45,23 @@ class Names {
     const char* type_name;
   };
 
+  // A recent answer of both `frame` and `stack`, for one cache miss instead of four.
+  struct Shortcut {
+    RawFrame raw;
+    uint32_t caller, stack;
+  };
+  static constexpr size_t kShortcuts = 2048;
+
   static inline uint64_t epoch_ = 0;  // memos from another epoch may name dead code
   LogWriter& log_;
   FlatMap<uint32_t> frame_by_instruction_;
-  std::unordered_map<void*, std::vector<int>> offsets_by_code_;
+  std::unordered_map<void*, std::vector<size_t>> positions_by_code_;
   std::unordered_map<std::string, uint32_t> frame_by_content_;
   std::unordered_map<std::string, uint32_t> texts_;
   FlatMap<uint32_t> stacks_;
   FlatMap<Module> modules_;
   uint32_t last_module_ = 0;
+  std::vector<Shortcut> shortcuts_ = std::vector<Shortcut>(kShortcuts);
 };
 
 }  // namespace stepscope

@@ -24,6 +24,7 @@ void read_schema(const c10::OperatorHandle& handle, OperatorInfo& info) {
   bool uninitialised = starts_with(name, "aten::empty") || starts_with(name, "aten::new_empty");
   bool takes_shape = name.find("_like") != std::string::npos || starts_with(name, "aten::new_");
   info.dispatched = true;
+  info.built_in = starts_with(name, "aten::");
   info.has_kernel = !handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) ||
                     handle.hasKernelForDispatchKey(c10::DispatchKey::CPU);
   info.kind = is_view && info.has_kernel ? "view" : "operator";

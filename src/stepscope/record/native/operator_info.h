@@ -12,6 +12,7 @@ struct OperatorInfo {
   std::string overload;
   const char* kind;    // operator, view, autograd or range
   bool dispatched;     // a registered operator, as opposed to a named range
+  bool built_in;       // one of torch's own
   bool has_kernel;     // it does not merely call other operators
   bool reads_inputs;   // false for views, and for operators that only take a shape
   bool writes_outputs; // false for views and for uninitialised results

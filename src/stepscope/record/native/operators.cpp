@@ -88,7 +88,9 @@ void begin(Recording& recording, const at::RecordFunction& call, OperatorInfo& i
   const OpenOperator* parent = open.depth ? &open.items[open.depth - 1] : nullptr;
   bool inside_primary = parent && (parent->primary || parent->inside_primary);
   bool primary = info.has_kernel && !inside_primary;
-  Whence whence = parent && parent->info->dispatched ? parent->whence : recording.names.whence(thread.memo);
+  // No Python of the user's runs between torch's own calls, so their stack is their parent's.
+  bool same_stack = parent && (parent->info->built_in || call.scope() == at::RecordScope::BACKWARD_FUNCTION);
+  Whence whence = same_stack ? parent->whence : recording.names.whence(thread.memo);
   open.items[open.depth] = {&call,  &info, ++recording.last_op, whence,
                             primary, inside_primary, thread.in_backward, thread.forward};
 
@@ -113,6 +115,10 @@ void begin(Recording& recording, const at::RecordFunction& call, OperatorInfo& i
   event.forward_stack = thread.forward.stack;
   recording.log.append(event);
   if (!inside_primary) thread.op = event.id;
+  if (primary && info.built_in) {
+    thread.in_kernel = recording.generation;
+    thread.kernel = whence;
+  }
   events_left.store(events_left.load(std::memory_order_relaxed) - 1, std::memory_order_relaxed);
 
   if (!primary || !info.reads_inputs) return;
@@ -144,6 +150,7 @@ void end(Recording& recording, const at::RecordFunction& call) {
   }
   recording.log.append(event);
 
+  if (closed.primary) thread.in_kernel = 0;
   if (!closed.inside_primary) thread.op = open.depth ? open.items[open.depth - 1].id : 0;
   // Gradients are reduced after their node has closed, inside the engine's range around it.
   // That range therefore keeps the node's forward line until its own end.
@@ -153,8 +160,18 @@ void end(Recording& recording, const at::RecordFunction& call) {
   }
 }
 
+// Most calls are made by torch's own kernels, such as the `empty` inside `addmm`. They say nothing
+// about the program, so they are left out. Those that make an autograd node, under autocast, stay.
+bool is_internal(const at::RecordFunction& call) {
+  OpenOperators& open = open_operators;
+  if (!open.depth) return false;
+  const OpenOperator& top = open.items[open.depth - 1];
+  return top.call != &call && top.primary && top.info->built_in && call.seqNr() < 0 &&
+         !std::strncmp(call.name(), "aten::", 6);
+}
+
 std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& call) {
-  if (call.isAsync()) return nullptr;  // it would end on another thread
+  if (call.isAsync() || is_internal(call)) return nullptr;  // the first ends on another thread
   OperatorInfo& info = describe(call);
   if (Locked recording{}) begin(*recording, call, info);
   if (events_left.load(std::memory_order_relaxed) <= 0 || !recording()) {
@@ -165,6 +182,7 @@ std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& call) {
 }
 
 void on_end(const at::RecordFunction& call, at::ObserverContext*) {
+  if (is_internal(call)) return;
   if (Locked recording{}) end(*recording, call);
 }
 

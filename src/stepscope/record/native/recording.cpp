@@ -2,6 +2,7 @@
 
 #include <ATen/SequenceNumber.h>
 #include <pthread.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -12,8 +13,23 @@
 namespace stepscope {
 namespace {
 
+// Unlocking a std::mutex waits for the record's stores to leave the core, which was a quarter of
+// the recorder's cost. The lock is rarely contended, so this one yields instead of queueing.
+class SpinLock {
+ public:
+  void lock() {
+    for (int tries = 0; held_.exchange(true, std::memory_order_acquire); ++tries) {
+      tries < 64 ? sched_yield() : usleep(50);
+    }
+  }
+  void unlock() { held_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool> held_{false};
+};
+
 // Plain globals with no destructors: tensors are still freed while the process exits.
-std::mutex mutex;
+SpinLock mutex;
 std::atomic<bool> active{false};
 Recording* current = nullptr;
 thread_local ThreadContext context;
@@ -38,8 +54,9 @@ void install_once() {
   });
 }
 
-Record block_event(Recording& recording, uint64_t address, int64_t size) {
-  Record event = recording.event(this_thread());
+Record block_event(Recording& recording, uint64_t address, int64_t size,
+                   ThreadContext& thread = this_thread()) {
+  Record event = recording.event(thread);
   event.address = address;
   event.size = size;
   return event;
@@ -49,7 +66,10 @@ Record block_event(Recording& recording, uint64_t address, int64_t size) {
 
 ThreadContext& this_thread() {
   ThreadContext& thread = context;
-  if (!thread.id) thread.id = syscall(SYS_gettid);
+  if (!thread.id) {
+    thread.id = syscall(SYS_gettid);
+    thread.autograd_id = autograd_thread_id();
+  }
   return thread;
 }
 
@@ -70,7 +90,7 @@ Locked::~Locked() {
 }
 
 Record Recording::event(ThreadContext& thread) {
-  Whence whence = names.whence(thread.memo);
+  Whence whence = thread.in_kernel == generation ? thread.kernel : names.whence(thread.memo);
   Record event{};
   event.flags = thread.in_backward ? kBackward : 0;
   event.thread = thread.id;
@@ -108,7 +128,7 @@ void start_recording(LogSettings settings) {
   std::call_once(once, install_once);
   stop_recording();
   std::lock_guard lock(mutex);
-  set_clock();
+  log_clock.reset();
   current = new Recording(std::move(settings));
   active = true;
 }
@@ -137,13 +157,15 @@ bool recording() { return active.load(std::memory_order_relaxed); }
 void on_alloc(Place place, uint64_t address, uint64_t size, uint64_t requested) {
   Milestone reached{};
   if (Locked recording{}) {
-    Record birth = block_event(*recording, address, size);
+    ThreadContext& thread = this_thread();
+    Record birth = block_event(*recording, address, size, thread);
     birth.detail = std::min<uint64_t>(size - std::min(size, requested), UINT32_MAX);
     uint32_t site = recording->ledger.allocate(place, birth);
     reached = recording->milestones.check(recording->ledger.sites(), site);
     // A node is made just before its kernel runs, so this works with no operator callback.
-    if (int64_t next = at::sequence_number::peek()) {
-      recording->remember_node(autograd_thread_id(), next - 1, {birth.stack, birth.module}, false);
+    if (int64_t next = at::sequence_number::peek(); next != thread.last_node) {
+      thread.last_node = next;
+      recording->remember_node(thread.autograd_id, next - 1, {birth.stack, birth.module}, false);
     }
   }
   if (reached.count) request_survey(reached);
@@ -164,10 +186,12 @@ void on_older_block(Place place, uint64_t address, uint64_t size, uint64_t reque
 
 void on_free(Place place, uint64_t address, bool pending) {
   if (Locked recording{}) {
-    if (!recording->ledger.find(place, address)) return;
-    Record event = block_event(*recording, address, 0);
-    event.flags = (pending ? kPending : 0) | (context.collecting ? kByCollector : 0);
-    recording->ledger.free(place, event);
+    Block* block = recording->ledger.find(place, address);
+    if (!block) return;
+    ThreadContext& thread = this_thread();
+    Record event = block_event(*recording, address, 0, thread);
+    event.flags = (pending ? kPending : 0) | (thread.collecting ? kByCollector : 0);
+    recording->ledger.free(*block, event);
   }
 }
 
@@ -176,7 +200,7 @@ void on_release(Place place, uint64_t address) {
     Record event{};
     event.time = now();
     event.address = address;
-    recording->ledger.release(place, event);
+    if (Block* block = recording->ledger.find(place, address)) recording->ledger.release(*block, event);
   }
 }
 

@@ -1,0 +1,47 @@
+"""The two models that overhead is measured on, and a fair way to time them."""
+
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import nn
+
+# Width and tokens of a 4-layer transformer. Tiny is bound by the host: the worst case.
+SIZES = {"tiny": (32, 16), "small": (256, 256)}
+
+
+def training_step(size: str) -> Callable[[], None]:
+    width, tokens = SIZES[size]
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    layers = [nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0) for _ in range(4)]
+    model = nn.Sequential(*layers)
+    optimizer = torch.optim.AdamW(model.parameters())
+    batch = torch.randn(tokens, 1, width)
+
+    def step() -> None:
+        loss = model(batch).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    for _ in range(5):
+        step()
+    return step
+
+
+def cpu_seconds(
+    step: Callable[[], None], steps: int, context: AbstractContextManager[object] | None = None
+) -> float:
+    start = time.process_time()
+    with context or nullcontext():
+        for _ in range(steps):
+            step()
+    return time.process_time() - start
+
+
+def median_ratio(times: list[float], plain: list[float]) -> float:
+    """Rounds are paired, so that a busy spell on the machine hits both sides alike."""
+    return statistics.median(a / b for a, b in zip(times, plain, strict=True))

@@ -1,0 +1,78 @@
+"""Slowdown of a training step under each way of recording, as a multiple of the plain step.
+
+Each way has a process of its own, recorded ones under the real `stepscope run`. They take turns in
+random order, a few steps at a time. The figure is the median ratio of CPU time over all rounds.
+"""
+
+import argparse
+import random
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from models import SIZES, cpu_seconds, median_ratio, training_step
+
+STEPS_PER_ROUND = {"tiny": 10, "small": 2}
+
+CONTEXTS = {
+    "plain": lambda: None,
+    "torch.profiler": lambda: torch.profiler.profile(
+        profile_memory=True, with_stack=True, record_shapes=True
+    ),
+}
+RECORDED = ["--ops none", "--ops all"]
+
+
+def serve(size: str, context: str) -> None:
+    step = training_step(size)
+    for _ in sys.stdin:
+        step()  # the other processes have just had the caches
+        print(cpu_seconds(step, STEPS_PER_ROUND[size], CONTEXTS[context]()), flush=True)
+
+
+def measure(size: str, rounds: int, scratch: str) -> dict[str, list[float]]:
+    worker = [__file__, "--serve", size]
+    commands = {name: [sys.executable, *worker, name] for name in CONTEXTS}
+    for number, flags in enumerate(RECORDED):
+        launcher = [sys.executable, "-m", "stepscope", "run", "-o", f"{scratch}/{size}{number}"]
+        commands[f"stepscope run {flags}"] = [*launcher, *flags.split(), *worker, "plain"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with ExitStack() as stack:
+        jobs = {
+            name: stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+            for name, command in commands.items()
+        }
+        times: dict[str, list[float]] = {name: [] for name in jobs}
+        for _ in range(rounds):
+            for name, job in random.sample(list(jobs.items()), len(jobs)):
+                print(file=job.stdin, flush=True)
+                times[name].append(float(job.stdout.readline()))
+    for number in range(len(RECORDED)):
+        if not any(Path(scratch, f"{size}{number}").rglob("blocks.parquet")):
+            sys.exit("nothing was recorded, so the figures would mean nothing: see stepscope doctor")
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=61)
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.serve:
+        serve(*arguments.serve)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        for size in arguments.sizes:
+            times = measure(size, arguments.rounds, scratch)
+            plain = times.pop("plain")
+            print(f"{size}: plain step {1000 * min(plain) / STEPS_PER_ROUND[size]:.1f} ms")
+            for name, series in times.items():
+                print(f"  {name:<32}{median_ratio(series, plain):.2f}x", flush=True)
+
+
+if __name__ == "__main__":
+    main()

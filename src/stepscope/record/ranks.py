@@ -1,0 +1,41 @@
+"""Learns the process's rank."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any
+
+from stepscope.log.notes import Rank
+from stepscope.record import core
+
+
+def from_environment() -> int | None:
+    texts = [os.environ.get(name, "") for name in ("RANK", "OMPI_COMM_WORLD_RANK", "RANK_ID")]
+    return next((int(text) for text in texts if text.isdecimal()), None)
+
+
+def watch() -> None:
+    """A job that spawns its own ranks sets no variable, and tells only torch.distributed."""
+    import torch.distributed as distributed
+
+    if not distributed.is_available():
+        return
+    if distributed.is_initialized():
+        core.load().note(Rank(distributed.get_rank()).to_json())
+    _wrap_default_group()
+
+
+@functools.cache
+def _wrap_default_group() -> None:
+    from torch.distributed import distributed_c10d as c10d
+
+    update = c10d._update_default_pg
+
+    @functools.wraps(update)
+    def update_and_note(group: Any) -> None:
+        update(group)
+        if isinstance(group, c10d.ProcessGroup):
+            core.load().note(Rank(group.rank()).to_json())
+
+    c10d._update_default_pg = update_and_note

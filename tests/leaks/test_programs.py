@@ -1,0 +1,262 @@
+"""Whole programs, really recorded. Expected sizes are the tensors' own: 4 bytes an element."""
+
+import textwrap
+
+import pytest
+from support import KiB, record_forked
+
+pytestmark = pytest.mark.job
+
+SETUP = """
+net = nn.Sequential(nn.Linear(32, 256), nn.ReLU(), nn.Linear(256, 128))
+opt = torch.optim.SGD(net.parameters(), lr=0.01)
+def train(steps):
+    for _ in range(steps):
+        opt.zero_grad()
+        net(torch.randn(64, 32)).square().mean().backward()
+        opt.step()
+"""
+
+# name: (bytes a step, a word of the holder, the program)
+LEAKS = {
+    "only_one_site": (64 * KiB, "kept", """
+        kept = []
+        for _ in range(12):
+            kept.append(torch.ones(128, 128))  # culprit
+    """),
+    "serving_after_training": (32 * KiB, "cache", """
+        train(30)
+        cache = {}
+        with torch.no_grad():
+            for request in range(20):
+                cache[request] = net(torch.randn(64, 32))  # culprit
+    """),
+    "training_before_evaluation": (32 * KiB, "outputs", """
+        def fit():
+            outputs = []
+            for _ in range(16):
+                out = net(torch.randn(64, 32))  # culprit
+                out.square().mean().backward()
+                opt.step()
+                outputs.append(out.detach())
+        fit()
+        with torch.no_grad():
+            for _ in range(100):
+                net(torch.randn(8, 32)).argmax(1)
+    """),
+    "validation_between_epochs": (32 * KiB, "seen", """
+        seen = []
+        for epoch in range(3):
+            train(10)
+            with torch.no_grad():
+                for _ in range(8):
+                    seen.append(net(torch.randn(64, 32)))  # culprit
+    """),
+    "every_fourth_step": (8 * KiB, "samples", """
+        samples = []
+        for step in range(48):
+            train(1)
+            if step % 4 == 0:
+                samples.append(torch.zeros(64, 128))  # culprit
+    """),
+    "gradients_kept": (128 * KiB, "grads", """
+        grads, weight = [], torch.randn(256, 128, requires_grad=True)
+        opt = torch.optim.SGD([weight], lr=0.01)
+        for step in range(30):
+            out = torch.randn(8, 256) @ weight  # culprit
+            opt.zero_grad()
+            out.sum().backward()
+            opt.step()
+            grads.append(weight.grad)
+    """),
+    "requests_with_a_token_loop": (32 * KiB, "transcripts", """
+        transcripts = []
+        with torch.no_grad():
+            for request in range(12):
+                prompt = torch.randn(64, 32)
+                for token in range(6):
+                    out = net(prompt + token).softmax(-1).cumsum(-1).log1p()
+                transcripts.append(out.clone())  # culprit
+    """),
+    "cycles_in_a_long_run": (256 * KiB, None, """
+        class Batch:
+            def __init__(self):
+                self.pixels = torch.randn(256, 256)  # culprit
+                self.me = self
+        for step in range(1500):
+            Batch()
+            train(1)
+    """),
+    "one_of_two_optimizers": (32 * KiB, "fakes", """
+        critic = nn.Linear(128, 1)
+        other, fakes = torch.optim.SGD(critic.parameters(), lr=0.01), []
+        for step in range(20):
+            fake = net(torch.randn(64, 32))  # culprit
+            critic(fake).mean().backward()
+            other.step()
+            opt.step()
+            fakes.append(fake.detach())
+    """),
+    "worker_thread_while_main_waits": (32 * KiB, "replies", """
+        import threading, time
+        def serve():
+            replies = []
+            for _ in range(30):
+                with torch.no_grad():
+                    replies.append(net(torch.randn(64, 32)))  # culprit
+                time.sleep(0.005)
+        thread = threading.Thread(target=serve)
+        thread.start()
+        thread.join()
+    """),
+}  # fmt: skip
+
+HEALTHY = {
+    "data_set_loaded_first": """
+        data = []
+        for _ in range(200):
+            data.append(torch.randn(64, 128))
+        train(12)
+    """,
+    "features_computed_first": """
+        features = []
+        with torch.no_grad():
+            for _ in range(50):
+                features.append(net(torch.randn(64, 32)))
+        train(12)
+    """,
+    "one_epoch_sorted_by_length": """
+        for length in range(8, 400, 12):
+            batch = torch.stack([torch.randn(length, 32) for _ in range(4)])
+            out = net(batch)
+            opt.zero_grad()
+            out.square().mean().backward()
+            opt.step()
+    """,
+    "cache_that_fills_up": """
+        import random
+        random.seed(1)
+        cache = {}
+        for _ in range(120):
+            key = random.randrange(32)
+            if key not in cache:
+                cache[key] = torch.randn(64, 128)
+            train(1)
+    """,
+    "bound_not_reached_yet": """
+        import collections
+        replay = collections.deque(maxlen=1000)
+        for _ in range(24):
+            replay.append(torch.randn(64, 128))
+            train(1)
+    """,
+    "one_long_unrolled_sequence": """
+        cell, state = nn.GRUCell(32, 256), torch.zeros(64, 256)
+        for _ in range(40):
+            state = cell(torch.randn(64, 32), state)
+        state.sum().backward()
+    """,
+    "one_pass_through_a_deep_model": """
+        deep = nn.Sequential(*[nn.Linear(128, 128) for _ in range(30)])
+        out = deep(torch.randn(64, 128))
+    """,
+    "a_scalar_kept_per_step": """
+        losses = []
+        for _ in range(30):
+            train(1)
+            losses.append(net(torch.randn(4, 32)).mean().detach())
+    """,
+    "predictions_of_a_final_evaluation": """
+        train(10)
+        labels = []
+        with torch.no_grad():
+            for _ in range(40):
+                labels.append(net(torch.randn(64, 32)).argmax(1))
+    """,
+    "caches_that_end_with_their_request": """
+        with torch.no_grad():
+            for request in range(4):
+                past = torch.zeros(64, 0, 128)
+                for token in range(12):
+                    past = torch.cat([past, net(torch.randn(64, 1, 32))], 1)
+    """,
+    "a_new_model_for_each_fold": """
+        for fold in range(8):
+            net = nn.Sequential(nn.Linear(32, 256), nn.Linear(256, 128))
+            opt = torch.optim.Adam(net.parameters())
+            train(6)
+    """,
+    "cycles_collected_every_step": """
+        import gc
+        gc.freeze()
+        for _ in range(24):
+            box = [torch.randn(512, 512)]
+            box.append(box)
+            train(1)
+            gc.collect()
+    """,
+}
+
+
+def record_program(tmp_path, body, **options):
+    return record_forked(tmp_path, SETUP + textwrap.dedent(body), **options)
+
+
+@pytest.mark.parametrize("name", LEAKS)
+def test_leak_is_found_with_its_line_rate_and_holder(tmp_path, name):
+    rate, holder, body = LEAKS[name]
+
+    job = record_program(tmp_path, body)
+
+    (leak,) = job.findings("leak")
+    assert (leak["file"], leak["line"]) == ("train.py", job.line())
+    assert leak["bytes"] == pytest.approx(rate, rel=0.1)
+    assert holder in leak["holder"] if holder else "cycle" in leak["details"]["why"]
+
+
+@pytest.mark.parametrize("ops", [None, "none"])
+@pytest.mark.parametrize("name", HEALTHY)
+def test_healthy_program_raises_no_leak(tmp_path, name, ops):
+    assert record_program(tmp_path, HEALTHY[name], ops=ops).findings("leak") == []
+
+
+@pytest.mark.parametrize("ops", [None, "none"])
+def test_graphs_that_grow_on_the_host_heap_only(tmp_path, ops):
+    job = record_program(
+        tmp_path,
+        """
+        losses = []
+        for _ in range(40):
+            loss = net(torch.randn(64, 32)).square().mean()  # culprit
+            loss.backward()
+            opt.step()
+            losses.append(loss)
+        """,
+        ops=ops,
+    )
+
+    (leak,) = job.findings("leak")
+    assert (leak["line"], leak["holder"]) == (job.line(), "losses[*]")
+    # Two addmm, two transposes, relu, pow and mean.
+    assert "7 more nodes a step" in leak["details"]["why"]
+
+
+def test_short_run_says_that_it_cannot_tell(tmp_path):
+    job = record_program(tmp_path, "train(3)")
+
+    assert job.findings("leak") == []
+    assert any("Too few steps" in note and "3 steps" in note for note in job.report["notes"])
+
+
+def test_explicit_marks_beat_the_optimizer(tmp_path):
+    job = record_program(
+        tmp_path,
+        """
+        import stepscope
+        for _ in range(7):
+            train(3)
+            stepscope.step()
+        """,
+    )
+
+    assert job.report["processes"][0]["steps"] == 7
