@@ -52,7 +52,9 @@ def measure(size: str, rounds: int, scratch: str) -> dict[str, list[float]]:
                 times[name].append(float(job.stdout.readline()))
     for number in range(len(RECORDED)):
         if not any(Path(scratch, f"{size}{number}").rglob("blocks.parquet")):
-            sys.exit("nothing was recorded, so the figures would mean nothing: see stepscope doctor")
+            sys.exit(
+                "nothing was recorded, so the figures would mean nothing: see stepscope doctor"
+            )
     return times
 
 

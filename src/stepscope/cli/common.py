@@ -20,9 +20,11 @@ fail_on_option = click.option(
 
 
 def open_path(path: str) -> Run:
-    from stepscope.store.run import open_run
+    from stepscope.importers.opening import open_any
+    from stepscope.report.progress import import_progress
 
-    return open_run(path)
+    with import_progress() as progress:
+        return open_any(path, progress)
 
 
 def show_findings(

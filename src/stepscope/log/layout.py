@@ -40,7 +40,9 @@ class Kind(enum.IntEnum):
     RESERVE = 5  # size: signed change; id: the device's reserved total afterwards
     OUT_OF_MEMORY = 6  # size: the request; address: what the driver had left, signed
     STEP = 7  # detail: source; address: which optimizer; id: its count of marks
-    OPERATOR_BEGIN = 8  # id: operator; op: parent; place: depth; size: autograd sequence number
+    # id: operator; op: parent; place: depth; size: autograd sequence number;
+    # address: the time of its end, or 0 if that has a record of its own
+    OPERATOR_BEGIN = 8
     OPERATOR_END = 9  # id: operator
     ACCESS = 10  # id: block; stack: argument or result index; detail: dtype and shape
 
@@ -54,3 +56,4 @@ class Flag(enum.IntEnum):
     PRIMARY = 32
     WRITE = 64
     OUTPUT = 128
+    ENDED = 128  # of an ALLOC: it was freed `detail` ns later, by the stack in `forward_stack`

@@ -126,6 +126,12 @@ def _language(source: Path) -> list[str]:
     return ["-std=c++20" if torch.__version__ >= "2.10" else "-std=c++17"]
 
 
+def _tuning_flags(cxx: Sequence[str], scratch: str) -> list[str]:
+    """Inlining across files shortens the path of every event, where the toolchain can do it."""
+    trial = [*cxx, "-shared", "-fPIC", "-xc++", os.devnull, "-o", f"{scratch}/trial.so"]
+    return [] if subprocess.run([*trial, "-flto"], capture_output=True).returncode else ["-flto"]
+
+
 def _build(
     name: str,
     sources: Sequence[Path],
@@ -155,12 +161,13 @@ def _build(
             )
 
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        tuning = _tuning_flags(cxx, scratch)
         objects = [f"{scratch}/{source.stem}.o" for source in sources]
         jobs = [
-            [*_language(source), *compile_flags, "-c", str(source), "-o", output]
+            [*_language(source), *tuning, *compile_flags, "-c", str(source), "-o", output]
             for source, output in zip(sources, objects, strict=True)
         ]
         with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
             list(pool.map(run, jobs))
-        run(["-shared", *objects, *link_flags, "-o", f"{scratch}/library.so"])
+        run(["-shared", *tuning, *objects, *link_flags, "-o", f"{scratch}/library.so"])
         os.replace(f"{scratch}/library.so", target)

@@ -32,7 +32,7 @@ class OperatorFold:
         calls = np.concatenate([self._open, records[records["kind"] == Kind.OPERATOR_BEGIN]])
         ends = records[records["kind"] == Kind.OPERATOR_END]
         at, known = positions(calls["id"], ends["id"])
-        end_ns = np.zeros(len(calls), np.int64)
+        end_ns = calls["address"].astype(np.int64)
         end_ns[at[known]] = ends["time"][known]
         self._write_calls(calls[end_ns != 0], end_ns[end_ns != 0])
         self._open = calls[end_ns == 0]

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from stepscope.log import layout
 from stepscope.log.errors import StepscopeError
-from stepscope.log.layout import Kind
+from stepscope.log.layout import Flag, Kind
 from stepscope.store.stacks import Frame
 
 RECORD = np.dtype(layout.FIELDS)
@@ -38,7 +38,20 @@ def read_segments(folder: Path) -> Iterator[Records]:
             raise StepscopeError(f"{path} is not a stepscope log. Move it out of the run.")
         if records[0]["stack"] > layout.VERSION:
             raise StepscopeError(f"{path} was written by a newer stepscope. Upgrade this one.")
-        yield records
+        yield _with_separate_frees(records)
+
+
+def _with_separate_frees(records: Records) -> Records:
+    """Spell out the frees that the recorder wrote into their allocations' records."""
+    ended = (records["kind"] == Kind.ALLOC) & (records["flags"] & Flag.ENDED != 0)
+    frees = records[ended]
+    frees["kind"], frees["flags"] = Kind.FREE, 0
+    frees["time"] += frees["detail"]
+    frees["stack"] = frees["forward_stack"]
+    records["detail"][ended] = records["forward_stack"][ended] = 0
+    # The header is written after its first record has read the clock, but has to stay first.
+    times = np.concatenate([[-1], records["time"][1:], frees["time"]])
+    return np.concatenate([records, frees]).take(np.argsort(times, kind="stable"))
 
 
 class Notes:

@@ -14,6 +14,10 @@ from stepscope.log.folders import FORMAT_NAME, FORMAT_VERSION, MANIFEST
 class Process(msgspec.Struct, kw_only=True):
     folder: str = ""  # of its tables, relative to the run
     tables: list[str] = []  # those that have rows, and so a file
+    source: str | None = None  # the format that it was imported from; None if we recorded it
+    origin: str | None = None  # the imported file or folder, relative to the path that was opened
+    timed: bool = True  # false where the source has only an order, and "times" count events
+    metadata: dict[str, str] = {}
     rank: int = 0
     pid: int | None = None
     parent_pid: int | None = None

@@ -14,6 +14,11 @@ INT, TEXT, BOOL, ADDRESS, REAL = "BIGINT", "VARCHAR", "BOOLEAN", "UBIGINT", "DOU
 # The allocator that holds the framework's tensors. Other pools overlap it or lie beside it.
 FRAMEWORK_POOL = "framework"
 
+STEP_PARTS = (
+    "computing", "not_overlapped", "overlapped", "communication", "free", "stage", "bubble",
+    "not_overlapped_less_bubble", "preparing",
+)  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Table:
@@ -26,7 +31,11 @@ def _table(about: str, /, **columns: tuple[str, str]) -> Table:
 
 
 _DEVICE = (TEXT, "`cpu`, `cuda:0`, `npu:0`, ...")
-_POOL = (TEXT, "`framework` for the tensor allocator")
+_POOL = (
+    TEXT,
+    "`framework` for the tensor allocator; `graph`, `workspace` and `driver` lie beside or under it; "
+    "`combined` is framework plus graph; `process` is everything",
+)
 _THREAD = (INT, "the operating system's thread id")
 _STACK = (INT, "the Python stack; see `stacks` and `sites`")
 _FORWARD_STACK = (INT, "in backward, the stack of the forward operator")
@@ -85,6 +94,14 @@ TABLES: dict[str, Table] = {
         module=_MODULE,
         op=(INT, "the operator call that allocated it; see `operators`"),
         operator=(TEXT, "that operator's name"),
+        **{
+            f"{total}_at_{event}": (
+                INT,
+                f"the pool's {total} bytes then, where a profiler gave them",
+            )
+            for event in ("alloc", "free")
+            for total in ("allocated", "reserved", "active")
+        },
     ),
     "pool_totals": _table(
         "A pool's totals after each change.",
@@ -131,6 +148,97 @@ TABLES: dict[str, Table] = {
         stack=_STACK,
         forward_stack=_FORWARD_STACK,
         module=_MODULE,
+        input_shapes=(TEXT, "from a profiler: extents joined by commas, tensors by semicolons"),
+        input_types=(TEXT, "from a profiler: joined by semicolons"),
+    ),
+    "spans": _table(
+        "Other intervals on the host.",
+        kind=(TEXT, "`python` for a function call, `gc`, `enqueue` or `dequeue`"),
+        name=(TEXT, "for a function, `file(line): function`"),
+        thread=_THREAD,
+        start_ns=(INT, "when it began"),
+        end_ns=(INT, "when it ended"),
+    ),
+    "api_calls": _table(
+        "Calls into the device's runtime.",
+        level=(TEXT, "the layer, such as `acl`, `node` or `cuda_runtime`"),
+        name=(TEXT, "such as `cudaLaunchKernel`"),
+        thread=_THREAD,
+        start_ns=(INT, "when it began"),
+        end_ns=(INT, "when it returned"),
+        correlation=(INT, "shared with the device tasks that it launched"),
+        op=(INT, "the innermost operator call that made it"),
+        waits=(BOOL, "it blocks the host until the device has caught up"),
+    ),
+    "device_tasks": _table(
+        "Work on a device: kernels, collectives and copies.",
+        task=(INT, "its id"),
+        device=_DEVICE,
+        stream=(INT, "the stream's number"),
+        name=(TEXT, "the kernel's name"),
+        kind=(TEXT, "`compute`, `communication`, `copy`, `memset` or `other`"),
+        is_kernel=(
+            BOOL,
+            "it belongs in a table of kernels; false for copies, events and sub-tasks",
+        ),
+        is_receive=(BOOL, "a point-to-point receive, whose time is a pipeline's bubble"),
+        type=(TEXT, "the kernel's family, such as `MatMulV2`"),
+        core=(TEXT, "the unit that ran it, such as `AI_CORE`"),
+        start_ns=(INT, "when it began"),
+        end_ns=(INT, "when it ended"),
+        launch_ns=(INT, "when the program's own thread launched it"),
+        launch_thread=(INT, "that thread"),
+        correlation=(INT, "shared with the API call that launched it"),
+        op=(INT, "the innermost operator call that launched it"),
+        step=(INT, "the step that the source file gives it, if any"),
+        details=(TEXT, "a JSON object of the source's other columns, under their own names"),
+    ),
+    "task_counters": _table(
+        "Hardware counters of device tasks.",
+        task=(INT, "the task"),
+        name=(TEXT, "the profiler's own, such as `aic_mac_ratio`"),
+        value=(REAL, "in the unit that the name gives"),
+    ),
+    "timed_steps": _table(
+        "In a recorded run, the steps that were profiled, under the profiler's numbers.",
+        **{name: _STEP[name] for name in ("step", "start_ns", "end_ns")},
+    ),
+    "reported_steps": _table(
+        "A profiler's own summary of steps. It is used only where the events are missing.",
+        device=_DEVICE,
+        step=(INT, "null if the job marked none"),
+        **{f"{name}_ns": (INT, "as the profiler defines it") for name in STEP_PARTS},
+    ),
+    "reported_statistics": _table(
+        "A profiler's own totals. They are used only where the events are missing.",
+        subject=(TEXT, "`kernel`, `api` or `operator`"),
+        device=_DEVICE,
+        name=(TEXT, "the kernel type, API or operator"),
+        category=(TEXT, "a kernel's core, or an API's level"),
+        calls=(INT, "how many"),
+        total_ns=(INT, "their summed duration; for an operator, on the host"),
+        min_ns=(INT, "the shortest"),
+        max_ns=(INT, "the longest"),
+        variance_ns2=(REAL, "the population variance"),
+        self_ns=(INT, "an operator's host time outside its children"),
+        device_ns=(INT, "the device time of the tasks that an operator itself launched"),
+    ),
+    "component_totals": _table(
+        "Memory that the runtime's components, such as HCCL, have reserved.",
+        time_ns=(INT, "when"),
+        device=_DEVICE,
+        component=(TEXT, "its name"),
+        reserved_bytes=(INT, "how much"),
+    ),
+    "static_blocks": _table(
+        "The memory plan of compiled static graphs.",
+        device=(TEXT, "as the file gives it, usually `host`"),
+        model=(TEXT, "the model's name"),
+        graph=(TEXT, "the graph's id"),
+        operator=(TEXT, "the node that owns the block; null for the graph's total"),
+        first_node=(INT, "the index at which it is allocated"),
+        last_node=(INT, "the index at which it is freed; null if it lasts to the graph's end"),
+        size_bytes=(INT, "its size"),
     ),
     "accesses": _table(
         "Tensors that primary operators read or wrote.",

@@ -57,8 +57,15 @@ typedef PyFrameObject Frame;
 #define FIRST_LOCAL(frame) ((frame)->f_localsplus[0])
 #endif
 
-int read_frames(RawFrame* frames, int capacity, const void* module_code, void** module) {
-  PyThreadState* thread = PyGILState_GetThisThreadState();
+void* python_thread(void) { return PyGILState_GetThisThreadState(); }
+
+RawFrame read_top_frame(void* state) {
+  Frame* frame = state ? TOP((PyThreadState*)state) : NULL;
+  return frame && !HIDDEN(frame) ? (RawFrame){CODE(frame), (size_t)POSITION(frame)} : (RawFrame){0};
+}
+
+int read_frames(void* state, RawFrame* frames, int capacity, const void* module_code, void** module) {
+  PyThreadState* thread = state;
   int count = 0;
   *module = NULL;
   for (Frame* frame = thread ? TOP(thread) : NULL; frame && count < capacity; frame = PREVIOUS(frame)) {

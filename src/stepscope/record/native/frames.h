@@ -13,8 +13,11 @@ typedef struct {
   size_t position;  // of the instruction; `read_offset` interprets it
 } RawFrame;
 
+void* python_thread(void);  // null on a thread that Python does not know
+RawFrame read_top_frame(void* thread);
+
 // Fills `frames`, innermost first. `module` gets the first argument of the innermost `module_code`.
-int read_frames(RawFrame* frames, int capacity, const void* module_code, void** module);
+int read_frames(void* thread, RawFrame* frames, int capacity, const void* module_code, void** module);
 
 // Each writes UTF-8, cut to fit and terminated.
 void read_file_name(void* code, char* out, size_t capacity);

@@ -36,7 +36,9 @@ uint32_t Ledger::allocate(Place place, Record& birth) {
   birth.id = ++last_block_;
   log_.append(birth);
 
-  uint32_t& number = site_numbers_[uint64_t(device_id(place) + 1) << 32 | birth.stack];
+  if (birth.stack >= host_site_numbers_.size()) host_site_numbers_.resize(2 * birth.stack + 1);
+  uint32_t& number = birth.place ? site_numbers_[uint64_t(device_id(place)) << 32 | birth.stack]
+                                 : host_site_numbers_[birth.stack];
   if (!number) {
     sites_.push_back({device_id(place), birth.stack, 0, 0, 0, 0, 0, birth.id, 0, birth.id});
     number = sites_.size();
@@ -51,14 +53,23 @@ uint32_t Ledger::allocate(Place place, Record& birth) {
     site.highest_bytes = site.live_bytes;
     ++site.new_highs;
   }
-  block = {birth, key(place, birth.address), number - 1, false};
+  block = {birth, key(place, birth.address), log_.last_position(), number - 1, false};
   return number - 1;
 }
 
 void Ledger::write_end(Block& block, Kind kind, Record& event) {
-  event.kind = kind;
-  event.id = block.birth.id;
-  log_.append(event);
+  const Record& birth = block.birth;
+  // A CPU block has no padding, and mostly no forward stack, so its free fits in their place.
+  bool fits = !birth.place && !birth.forward_stack && !event.flags && event.time - birth.time <= UINT32_MAX;
+  if (Record* written = fits ? log_.amendable(block.position) : nullptr) {
+    written->flags = birth.flags | kEnded;
+    written->detail = event.time - birth.time;
+    written->forward_stack = event.stack;
+  } else {
+    event.kind = kind;
+    event.id = birth.id;
+    log_.append(event);
+  }
   if (kind == kFree) {
     Site& site = sites_[block.site];
     --site.live_blocks;

@@ -20,7 +20,7 @@ struct Site {
 
 struct Block {
   Record birth;
-  uint64_t key;
+  uint64_t key, position;
   uint32_t site;
   bool pending;
 };
@@ -57,7 +57,8 @@ class Ledger {
 
   LogWriter& log_;
   FlatMap<Block> blocks_;
-  FlatMap<uint32_t> site_numbers_;
+  std::vector<uint32_t> host_site_numbers_;  // by stack
+  FlatMap<uint32_t> site_numbers_;            // by device and stack
   std::vector<Site> sites_;
   FlatMap<uint16_t> places_;
   FlatMap<Record> last_reserve_;  // by device

@@ -102,6 +102,7 @@ bool LogWriter::advance() {
 void LogWriter::unmap() {
   if (window_end_) munmap(reinterpret_cast<char*>(window_end_) - window_bytes_, window_bytes_);
   cursor_ = window_end_ = nullptr;
+  in_window_ = 0;
 }
 
 void LogWriter::close_segment() {

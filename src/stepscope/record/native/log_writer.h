@@ -29,11 +29,22 @@ class LogWriter {
 
   void append(const Record& record) {
     if (cursor_ == window_end_ && !advance()) return;
-    std::memcpy(reinterpret_cast<char*>(cursor_) + 1, reinterpret_cast<const char*>(&record) + 1,
-                sizeof(Record) - 1);
+    Record unfinished = record;
+    unfinished.kind = 0;
+    *cursor_ = unfinished;
     __atomic_store_n(&cursor_->kind, record.kind, __ATOMIC_RELEASE);
-    __builtin_prefetch(++cursor_ + 2, 1, 0);
+    __builtin_prefetch(++cursor_ + 2, 1);
     ++fresh_records_;
+    ++appended_;
+    ++in_window_;
+  }
+
+  // Most blocks and calls end at once. While their record is still mapped, their end is written into
+  // it. `position` is what `last_position` said after appending it.
+  uint64_t last_position() const { return appended_; }
+  Record* amendable(uint64_t position) const {
+    uint64_t back = appended_ - position + 1;
+    return back <= in_window_ ? cursor_ - back : nullptr;
   }
 
   void note(std::string line);
@@ -73,7 +84,7 @@ class LogWriter {
   uint64_t segment_number_ = 0;
   uint64_t mapped_through_ = 0;  // file offset of the window's end
   uint64_t window_bytes_ = 0;    // only this much is mapped, so the job's memory stays flat
-  uint64_t fresh_records_ = 0;
+  uint64_t fresh_records_ = 0, appended_ = 0, in_window_ = 0;
   std::deque<uint64_t> closed_sizes_;  // of the segments kept, oldest first
   Record* cursor_ = nullptr;
   Record* window_end_ = nullptr;

@@ -12,7 +12,7 @@ uint64_t instruction_key(RawFrame raw) { return mix(mix(0, uintptr_t(raw.code)),
 Whence Names::whence(StackMemo& memo) {
   RawFrame frames[StackMemo::kDepth];
   void* object;
-  int depth = read_frames(frames, StackMemo::kDepth, module_call_code, &object);
+  int depth = read_frames(memo.thread(), frames, StackMemo::kDepth, module_call_code, &object);
   int known = memo.epoch == epoch_ ? memo.depth : 0;
   uint32_t current = 0;
   for (int at = 0; at < depth; ++at) {
@@ -31,6 +31,12 @@ Whence Names::whence(StackMemo& memo) {
   memo.epoch = epoch_;
   memo.depth = depth;
   return {current, object ? module(object) : 0};
+}
+
+bool Names::still_at(const StackMemo& memo, uint32_t stack) const {
+  if (memo.epoch != epoch_ || !memo.depth || memo.stacks[memo.depth - 1] != stack) return false;
+  RawFrame top = read_top_frame(memo.thread()), last = memo.frames[memo.depth - 1];
+  return top.code == last.code && top.position == last.position;
 }
 
 // The offset is part of a frame, so that two calls on one line stay apart.

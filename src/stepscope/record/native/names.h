@@ -19,6 +19,9 @@ struct Whence {
 // A thread's last stack, outermost first. Successive stacks share nearly all of their frames.
 struct StackMemo {
   static constexpr int kDepth = 256;
+  void* main_thread;  // the state of any other thread may go while the thread lives on
+  void* thread() const { return main_thread ? main_thread : python_thread(); }
+
   uint64_t epoch;
   int depth;
   RawFrame frames[kDepth];
@@ -30,6 +33,8 @@ class Names {
   explicit Names(LogWriter& log) : log_(log) { ++epoch_; }
 
   Whence whence(StackMemo& memo);
+  // Whether the thread's last stack was `stack`, and it is still at that instruction.
+  bool still_at(const StackMemo& memo, uint32_t stack) const;
   uint32_t text(const std::string& text);
   void forget_code(void* code);
 

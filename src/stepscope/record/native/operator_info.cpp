@@ -71,7 +71,9 @@ OperatorInfo& describe(const at::RecordFunction& call) {
   Entry& entry = by_address[(uintptr_t(name) * 0x9e3779b97f4a7c15 >> 40) % kEntries];
   if (entry.address == name && !std::strcmp(entry.info->name.c_str(), name)) return *entry.info;
   OperatorInfo*& range = by_content[std::hash<std::string_view>()(name) % kEntries];
-  if (range && range->name == name && !call.operator_name()) return *range;
+  // A C++ range may share its name with an operator.
+  bool ambiguous = call.scope() == at::RecordScope::FUNCTION && std::strncmp(name, "autograd::", 10);
+  if (range && range->name == name && !(ambiguous && call.operator_name())) return *range;
 
   OperatorInfo& info = look_up(call);
   if (info.dispatched) {

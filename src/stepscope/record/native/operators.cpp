@@ -13,7 +13,7 @@ namespace {
 struct OpenOperator {
   const at::RecordFunction* call;
   OperatorInfo* info;
-  uint64_t id;
+  uint64_t id, position;
   Whence whence;
   bool primary, inside_primary;
   // The thread's backward context before this began, to put back at its end.
@@ -70,9 +70,8 @@ void enter_backward(Recording& recording, const at::RecordFunction& call, Thread
   thread.forward = call.seqNr() < 0 ? Whence{} : recording.node(call.forwardThreadId(), call.seqNr());
 }
 
-void begin(Recording& recording, const at::RecordFunction& call, OperatorInfo& info) {
+void begin(Recording& recording, const at::RecordFunction& call, OperatorInfo& info, OpenOperators& open) {
   ThreadContext& thread = this_thread();
-  OpenOperators& open = open_operators;
   if (open.generation != recording.generation) {
     open.generation = recording.generation;
     open.depth = 0;
@@ -89,9 +88,10 @@ void begin(Recording& recording, const at::RecordFunction& call, OperatorInfo& i
   bool inside_primary = parent && (parent->primary || parent->inside_primary);
   bool primary = info.has_kernel && !inside_primary;
   // No Python of the user's runs between torch's own calls, so their stack is their parent's.
-  bool same_stack = parent && (parent->info->built_in || call.scope() == at::RecordScope::BACKWARD_FUNCTION);
+  bool same_stack =
+      parent && (parent->info->built_in || recording.names.still_at(thread.memo, parent->whence.stack));
   Whence whence = same_stack ? parent->whence : recording.names.whence(thread.memo);
-  open.items[open.depth] = {&call,  &info, ++recording.last_op, whence,
+  open.items[open.depth] = {&call,  &info, ++recording.last_op, 0, whence,
                             primary, inside_primary, thread.in_backward, thread.forward};
 
   if (call.scope() == at::RecordScope::BACKWARD_FUNCTION) {
@@ -114,6 +114,7 @@ void begin(Recording& recording, const at::RecordFunction& call, OperatorInfo& i
   event.module = whence.module ? whence.module : thread.forward.module;
   event.forward_stack = thread.forward.stack;
   recording.log.append(event);
+  open.items[event.place].position = recording.log.last_position();
   if (!inside_primary) thread.op = event.id;
   if (primary && info.built_in) {
     thread.in_kernel = recording.generation;
@@ -127,16 +128,11 @@ void begin(Recording& recording, const at::RecordFunction& call, OperatorInfo& i
   });
 }
 
-void end(Recording& recording, const at::RecordFunction& call) {
+void end(Recording& recording, const at::RecordFunction& call, OpenOperators& open, int at) {
   ThreadContext& thread = this_thread();
-  OpenOperators& open = open_operators;
-  if (open.generation != recording.generation) return;
-  // Ranges that Python opens need not close in order.
-  int at = open.depth - 1;
-  while (at >= 0 && open.items[at].call != &call) --at;
-  if (at < 0) return;
+  if (open.generation != recording.generation) return void(open.depth = 0);
   OpenOperator closed = open.items[at];
-  std::copy(open.items + at + 1, open.items + open.depth--, open.items + at);
+  if (at < --open.depth) std::copy(open.items + at + 1, open.items + open.depth + 1, open.items + at);
 
   Record event{};
   event.kind = kOperatorEnd;
@@ -148,7 +144,11 @@ void end(Recording& recording, const at::RecordFunction& call) {
       write_access(recording, event, index, tensor, kWrite | kOutput);
     });
   }
-  recording.log.append(event);
+  if (Record* begun = recording.log.amendable(closed.position)) {
+    begun->address = event.time;
+  } else {
+    recording.log.append(event);
+  }
 
   if (closed.primary) thread.in_kernel = 0;
   if (!closed.inside_primary) thread.op = open.depth ? open.items[open.depth - 1].id : 0;
@@ -162,18 +162,18 @@ void end(Recording& recording, const at::RecordFunction& call) {
 
 // Most calls are made by torch's own kernels, such as the `empty` inside `addmm`. They say nothing
 // about the program, so they are left out. Those that make an autograd node, under autocast, stay.
-bool is_internal(const at::RecordFunction& call) {
-  OpenOperators& open = open_operators;
+bool is_internal(const at::RecordFunction& call, const OpenOperators& open) {
   if (!open.depth) return false;
   const OpenOperator& top = open.items[open.depth - 1];
-  return top.call != &call && top.primary && top.info->built_in && call.seqNr() < 0 &&
+  return top.primary && top.info->built_in && call.seqNr() < 0 &&
          !std::strncmp(call.name(), "aten::", 6);
 }
 
 std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& call) {
-  if (call.isAsync() || is_internal(call)) return nullptr;  // the first ends on another thread
+  OpenOperators& open = open_operators;
+  if (is_internal(call, open) || call.isAsync()) return nullptr;  // those end on another thread
   OperatorInfo& info = describe(call);
-  if (Locked recording{}) begin(*recording, call, info);
+  if (Locked recording{}) begin(*recording, call, info, open);
   if (events_left.load(std::memory_order_relaxed) <= 0 || !recording()) {
     record_operators(0);
     if (Locked recording{}) recording->log.note("{\"note\":\"operator_limit\"}");
@@ -182,8 +182,13 @@ std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& call) {
 }
 
 void on_end(const at::RecordFunction& call, at::ObserverContext*) {
-  if (is_internal(call)) return;
-  if (Locked recording{}) end(*recording, call);
+  OpenOperators& open = open_operators;
+  // Ranges that Python opens need not close in order.
+  int at = open.depth - 1;
+  while (at >= 0 && open.items[at].call != &call) --at;
+  if (at < 0) return;
+  if (Locked recording{}) return end(*recording, call, open, at);
+  open.depth = 0;
 }
 
 }  // namespace
@@ -194,8 +199,12 @@ void record_operators(int64_t event_limit) {
   if (!event_limit) {
     if (at::CallbackHandle handle = callback.exchange(0)) at::removeCallback(handle);
   } else if (!callback) {
+    using Scope = at::RecordScope;  // each autograd task rebuilds the callbacks of every scope
     callback = at::addGlobalCallback(
-        at::RecordFunctionCallback(on_begin, on_end).needsInputs(true).needsOutputs(true));
+        at::RecordFunctionCallback(on_begin, on_end)
+            .scopes({Scope::FUNCTION, Scope::BACKWARD_FUNCTION, Scope::USER_SCOPE})
+            .needsInputs(true)
+            .needsOutputs(true));
   }
 }
 

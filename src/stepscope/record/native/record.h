@@ -30,6 +30,7 @@ enum Flag : uint8_t {
   kPrimary = 32,  // the outermost operator that has a kernel of its own
   kWrite = 64,
   kOutput = 128,
+  kEnded = 128,  // of an allocation: its free is written into the same record
 };
 
 struct Record {

@@ -69,6 +69,7 @@ ThreadContext& this_thread() {
   if (!thread.id) {
     thread.id = syscall(SYS_gettid);
     thread.autograd_id = autograd_thread_id();
+    thread.memo.main_thread = pid_t(thread.id) == getpid() ? python_thread() : nullptr;
   }
   return thread;
 }
@@ -90,7 +91,7 @@ Locked::~Locked() {
 }
 
 Record Recording::event(ThreadContext& thread) {
-  Whence whence = thread.in_kernel == generation ? thread.kernel : names.whence(thread.memo);
+  Whence whence = this->whence(thread);
   Record event{};
   event.flags = thread.in_backward ? kBackward : 0;
   event.thread = thread.id;
@@ -189,7 +190,13 @@ void on_free(Place place, uint64_t address, bool pending) {
     Block* block = recording->ledger.find(place, address);
     if (!block) return;
     ThreadContext& thread = this_thread();
-    Record event = block_event(*recording, address, 0, thread);
+    // A temporary dies in the call that made it, and needs no second walk of the stack.
+    uint32_t made_at = block->birth.stack;
+    Record event{};
+    event.thread = thread.id;
+    event.stack = recording->names.still_at(thread.memo, made_at) ? made_at : recording->whence(thread).stack;
+    event.time = now();
+    event.address = address;
     event.flags = (pending ? kPending : 0) | (thread.collecting ? kByCollector : 0);
     recording->ledger.free(*block, event);
   }

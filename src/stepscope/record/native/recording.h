@@ -28,6 +28,10 @@ ThreadContext& this_thread();
 struct Recording {
   explicit Recording(LogSettings settings) : log(std::move(settings)) {}
 
+  Whence whence(ThreadContext& thread) {
+    return thread.in_kernel == generation ? thread.kernel : names.whence(thread.memo);
+  }
+
   // A record with the calling thread's time, stack and operator.
   Record event(ThreadContext& thread);
 

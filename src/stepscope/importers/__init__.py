@@ -1,0 +1,1 @@
+"""Reads other tools' files into the same tables as our own runs."""

@@ -1,0 +1,167 @@
+"""Opens any path: a run as it is, and another tool's files through a cached import."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import cast
+
+from stepscope.importers.sources import Candidate, Importer, Source
+from stepscope.log.errors import StepscopeError
+from stepscope.log.folders import MANIFEST, cache_folder
+from stepscope.store.manifest import Manifest, Process, is_run, write_manifest
+from stepscope.store.run import Run, open_run
+
+# Modules of this package, in the order in which they may claim files.
+IMPORTERS: tuple[str, ...] = ()
+
+_MOST_FILES = 200_000
+_UNUSED_SECONDS = 30 * 24 * 3600
+
+# Takes the bytes read so far, and their total.
+Progress = Callable[[int, int], None]
+
+
+def open_any(path: str | os.PathLike[str], progress: Progress | None = None) -> Run:
+    root = Path(path)
+    if not root.exists():
+        raise StepscopeError(f"there is no {root}. Check the path.")
+    if root.name == MANIFEST and is_run(root.parent):
+        root = root.parent
+    if is_run(root):
+        return open_run(root)
+    files = _files_under(root)
+    cached = cache_folder("imports") / _cache_key(root, files)
+    if is_run(cached):
+        with contextlib.suppress(StepscopeError):  # a cleaner may have taken some of it
+            os.utime(cached)
+            return open_run(cached)
+    try:
+        _import(root, files, cached, progress or (lambda done, total: None))
+    except OSError as error:
+        raise StepscopeError(
+            f"cannot import {root}: {error}. If the disk is full, set STEPSCOPE_CACHE to another."
+        ) from None
+    return open_run(cached)
+
+
+def _files_under(root: Path) -> list[Path]:
+    if not root.is_dir():
+        if not root.is_file():
+            raise StepscopeError(f"{root} is not a regular file. Save it to one first.")
+        return [root]
+    files: list[Path] = []
+    seen: set[str] = set()
+    for folder, children, names in os.walk(root, followlinks=True):
+        real = os.path.realpath(folder)
+        if real in seen or (MANIFEST in names and is_run(Path(folder))):
+            children.clear()
+            continue
+        seen.add(real)
+        children[:] = sorted(c for c in children if not c.startswith((".", "__MACOSX")))
+        paths = (Path(folder, name) for name in sorted(names) if not name.startswith((".", "~$")))
+        files += filter(Path.is_file, paths)
+        if len(files) > _MOST_FILES:
+            raise StepscopeError(
+                f"{root} holds over {_MOST_FILES:,} files. Give the folder of the profile itself."
+            )
+    return files
+
+
+def _cache_key(root: Path, files: list[Path]) -> str:
+    """Changes with the input, and with the code that reads it."""
+    package = Path(__file__).parent.parent
+    code = sorted([*package.glob("importers/**/*.py"), *package.glob("store/*.py")])
+    key = hashlib.sha256(os.fsencode(root.resolve()))
+    for file in [*files, *code]:
+        stat = file.stat()
+        key.update(repr((file.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
+    return key.hexdigest()[:24]
+
+
+def find_sources(files: list[Path]) -> list[tuple[Importer, Source]]:
+    candidates = [Candidate(file) for file in files]
+    found: list[tuple[Importer, Source]] = []
+    for name in IMPORTERS:
+        importer = cast(Importer, importlib.import_module(f"stepscope.importers.{name}"))
+        sources = importer.find(candidates)
+        found += [(importer, source) for source in sources]
+        claimed = {file for source in sources for file in source.files}
+        candidates = [candidate for candidate in candidates if candidate.path not in claimed]
+        if not candidates:
+            break
+    return found
+
+
+def _import(root: Path, files: list[Path], target: Path, progress: Progress) -> None:
+    sources = find_sources(files)
+    if not sources:
+        raise StepscopeError(_why_unreadable(root))
+    total = sum(file.stat().st_size for _, source in sources for file in source.files)
+    done = 0
+
+    def advance(size: int) -> None:
+        nonlocal done
+        done += size
+        progress(min(done, total), total)
+
+    _forget_unused(target.parent)
+    manifest = Manifest(finished=True)
+    failures: list[StepscopeError] = []
+    # Built aside and then renamed, so that an interrupted import leaves nothing that looks whole.
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        draft = Path(scratch, "run")
+        for number, (importer, source) in enumerate(sources):
+            folder = draft / str(number)
+            folder.mkdir(parents=True)
+            try:
+                loaded = importer.load(source, folder, advance)
+            except StepscopeError as error:
+                failures.append(error)
+                shutil.rmtree(folder)
+                continue
+            manifest.processes += [_adopt(process, folder, source, root) for process in loaded]
+        if failures and not manifest.processes:
+            raise failures[0]
+        manifest.notes = [f"Left out: {error}" for error in failures]
+        manifest.processes.sort(key=lambda process: (process.rank, process.start_ns or 0))
+        write_manifest(draft, manifest)
+        shutil.rmtree(target, ignore_errors=True)
+        with contextlib.suppress(OSError):  # another command has just imported the same
+            draft.rename(target)
+
+
+def _adopt(process: Process, folder: Path, source: Source, root: Path) -> Process:
+    process.tables = sorted(file.stem for file in (folder / process.folder).glob("*.parquet"))
+    process.folder = Path(folder.name, process.folder).as_posix()
+    inside = source.root != root and source.root.is_relative_to(root)
+    origin = source.root.relative_to(root).as_posix() if inside else source.root.name
+    process.origin = origin.encode(errors="replace").decode()
+    return process
+
+
+def _why_unreadable(root: Path) -> str:
+    if root.is_dir():
+        if runs := sorted(child for child in root.iterdir() if is_run(child)):
+            return f"{root} is a folder of runs. Give one of them, such as {runs[-1]}."
+        cause = "holds no file that stepscope reads"
+    else:
+        cause = "is empty" if not root.stat().st_size else "is of no format that stepscope reads"
+    return (
+        f"{root} {cause}. Give a stepscope run, an Ascend profile, a torch.profiler trace "
+        "or a memory snapshot."
+    )
+
+
+def _forget_unused(cache: Path) -> None:
+    for entry in cache.iterdir():
+        with contextlib.suppress(OSError):
+            if entry.stat().st_mtime < time.time() - _UNUSED_SECONDS:
+                shutil.rmtree(entry)

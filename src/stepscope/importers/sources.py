@@ -1,0 +1,62 @@
+"""What every importer is given, and what it provides."""
+
+from __future__ import annotations
+
+import functools
+import gzip
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from stepscope.log.errors import StepscopeError
+from stepscope.store.manifest import Process
+
+_HEAD_BYTES = 1 << 16
+
+# Takes the number of input bytes, as they lie on disk, that were read since the last call.
+Advance = Callable[[int], None]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A file that may or may not be of a format that we read."""
+
+    path: Path
+
+    @functools.cached_property
+    def head(self) -> bytes:
+        """Its first 64 KiB, decompressed if it is gzip; what there is, if it is cut or damaged."""
+        try:
+            with self.path.open("rb") as file:
+                data = file.read(_HEAD_BYTES)
+        except OSError as error:
+            raise StepscopeError(f"cannot read {self.path}: {error.strerror}.") from None
+        if not data.startswith(b"\x1f\x8b"):
+            return data
+        try:
+            return zlib.decompressobj(wbits=31).decompress(data, _HEAD_BYTES)
+        except (zlib.error, gzip.BadGzipFile):
+            return data
+
+
+@dataclass(frozen=True)
+class Source:
+    """Files that are imported together, apart from all others: usually one rank's."""
+
+    root: Path  # the file or folder that names it in messages
+    files: tuple[Path, ...]
+
+
+class Importer(Protocol):
+    """A module with these members. List it in `opening.IMPORTERS`."""
+
+    def find(self, candidates: Sequence[Candidate]) -> list[Source]:
+        """Claim files by their content. Later importers are not offered them."""
+
+    def load(self, source: Source, folder: Path, advance: Advance) -> list[Process]:
+        """Write the tables of each process into a subfolder of `folder`, its `Process.folder`.
+
+        Bad input raises a StepscopeError that names the file, the cause and the way out.
+        """

@@ -1,0 +1,47 @@
+"""Which interval on a thread lies inside which."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from stepscope.store.tables import Ints
+
+
+def nest(threads: Ints, starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
+    """Each interval's parent (an index, or -1) and depth.
+
+    The parent is the latest interval on the thread that had begun and not yet ended. That also
+    settles the near misses that rounded times cause.
+    """
+    order = np.lexsort((-ends, starts, threads))
+    threads, starts, ends = threads[order], starts[order], ends[order]
+    parents = np.arange(len(order)) - 1
+    parents[1:][threads[1:] != threads[:-1]] = -1
+    # Jump over earlier intervals that have ended. A jump lands on that one's own best guess, so
+    # the distance doubles each round.
+    unsettled = np.flatnonzero(parents >= 0)
+    while len(unsettled):
+        unsettled = unsettled[ends[parents[unsettled]] <= starts[unsettled]]
+        parents[unsettled] = parents[parents[unsettled]]
+        unsettled = unsettled[parents[unsettled] >= 0]
+
+    depths = (parents >= 0).astype(np.int64)
+    above = parents.copy()
+    while len(rising := np.flatnonzero(above >= 0)):
+        depths[rising] += depths[above[rising]]
+        above[rising] = above[above[rising]]
+
+    parent_of, depth_of = np.empty_like(order), np.empty_like(order)
+    parent_of[order] = np.where(parents >= 0, order[parents], -1)
+    depth_of[order] = depths
+    return parent_of, depth_of
+
+
+def innermost(threads: Ints, starts: Ints, ends: Ints, at_threads: Ints, at_times: Ints) -> Ints:
+    """For each moment on a thread, the index of the innermost interval around it, or -1."""
+    parents, _ = nest(
+        np.concatenate([threads, at_threads]),
+        np.concatenate([starts, at_times]),
+        np.concatenate([ends, at_times]),
+    )
+    return parents[len(starts) :]
