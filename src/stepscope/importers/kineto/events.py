@@ -1,0 +1,213 @@
+"""Turns a trace's events into integer columns, with each distinct text kept once."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from decimal import Decimal
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from stepscope.store.tables import Ints
+
+Key = TypeVar("Key")
+Columns = dict[str, Ints]
+
+_EMPTY = msgspec.Raw(b"[]")
+# Below this, a float64 of microseconds is nearer to its own nanosecond than to any other.
+_EXACT_US = 2.0**43
+
+
+class Args(msgspec.Struct, gc=False, frozen=True):
+    correlation: int = -1
+    device: int = -1
+    stream: int | str = -1
+    external: int = msgspec.field(name="External id", default=-1)
+    sequence: int = msgspec.field(name="Sequence number", default=-1)
+    shapes: msgspec.Raw = msgspec.field(name="Input Dims", default=_EMPTY)
+    types: msgspec.Raw = msgspec.field(name="Input type", default=_EMPTY)
+    stack: str = msgspec.field(name="Call stack", default="")
+    caller: str = msgspec.field(name="CallFrom", default="")
+    collective: str = msgspec.field(name="Collective name", default="")
+    change: int = msgspec.field(name="Bytes", default=0)
+    address: int = msgspec.field(name="Addr", default=0)
+    device_type: int = msgspec.field(name="Device Type", default=0)
+    device_id: int = msgspec.field(name="Device Id", default=-1)
+    allocated: int = msgspec.field(name="Total Allocated", default=-1)
+    reserved: int = msgspec.field(name="Total Reserved", default=-1)
+
+
+class Event(msgspec.Struct, gc=False):
+    ph: str = ""
+    cat: str = ""
+    name: str = ""
+    pid: int | str = -1
+    tid: int | str = -1
+    ts: msgspec.Raw = msgspec.Raw(b"0")  # kept as text, which may have more digits than a float
+    dur: float = 0.0
+    args: Args = Args()
+
+
+CATEGORIES = {
+    **dict.fromkeys(("cpu_op", "Operator", "user_annotation"), "operators"),
+    "python_function": "python",
+    **dict.fromkeys(("cuda_runtime", "cuda_driver", "Runtime", "xpu_runtime"), "calls"),
+    **dict.fromkeys(("privateuse1_runtime", "privateuse1_driver"), "calls"),
+    **dict.fromkeys(("kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset"), "tasks"),
+}
+_INSTANTS = {"[memory]": "memory", "[OutOfMemory]": "refusals"}
+
+
+class Numbering(dict[Key, int]):
+    """Gives each new key the next number."""
+
+    def __missing__(self, key: Key) -> int:
+        self[key] = len(self)
+        return self[key]
+
+    def of(self, keys: Iterable[Key]) -> Ints:
+        return np.fromiter(map(self.__getitem__, keys), np.int64)
+
+    def texts(self, ids: Ints, describe: Callable[[Key], str | None] = str) -> pa.Array:
+        """A column with `describe` of each id's key. The id -1 is null."""
+        return pa.array([describe(key) for key in self], pa.string()).take(nullable(ids))
+
+    def where(self, ids: Ints, test: Callable[[Key], object]) -> np.ndarray[Any, Any]:
+        return np.array([bool(test(key)) for key in self], bool)[ids]
+
+
+class Gatherer:
+    """Takes batches of events, and then hands over the columns of each group."""
+
+    def __init__(self) -> None:
+        self.names: defaultdict[str, Numbering[str]] = defaultdict(Numbering)
+        self.categories: Numbering[str] = Numbering()
+        self.shapes: Numbering[bytes] = Numbering()
+        self.types: Numbering[bytes] = Numbering()
+        self.stacks: Numbering[str] = Numbering({"": 0})
+        self.callers: Numbering[str] = Numbering({"": 0})
+        self.collectives: Numbering[str] = Numbering()
+        self.pid: int | None = None
+        self._parts: defaultdict[str, list[Columns]] = defaultdict(list)
+
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
+    def add(self, batch: list[Event]) -> None:
+        groups: defaultdict[str | None, list[Event]] = defaultdict(list)
+        for event in batch:
+            group = CATEGORIES.get(event.cat) if event.ph == "X" else _INSTANTS.get(event.name)
+            groups[group].append(event)
+        for group, events in groups.items():
+            if group:
+                self._parts[group].append(self._columns(group, events))
+                if self.pid is None and group in ("operators", "calls"):
+                    self.pid = events[0].pid if isinstance(events[0].pid, int) else None
+
+    def take(self, group: str, base_ns: int) -> Columns:
+        """In order of time, and the outer of two that start together first."""
+        parts = self._parts.pop(group, None) or [self._columns(group, [])]
+        columns = {name: np.concatenate([p.pop(name) for p in parts]) for name in list(parts[0])}
+        columns["start"] += base_ns
+        columns["end"] += base_ns
+        order = np.lexsort((-columns["end"], columns["start"]))
+        return {name: columns.pop(name)[order] for name in list(columns)}
+
+    def _columns(self, group: str, events: list[Event]) -> Columns:
+        args = [event.args for event in events]
+        start = nanoseconds([event.ts for event in events])
+        columns = {
+            "name": self.names[group].of([event.name for event in events]),
+            "thread": _numbers([event.tid for event in events]),
+            "start": start,
+            "end": start + _scale(np.array([event.dur for event in events]).clip(0)),
+        }
+        if group == "python":
+            return columns | {"caller": self.callers.of([one.caller for one in args])}
+        if group in _INSTANTS.values():
+            return columns | {
+                "change": _ints([one.change for one in args]),
+                "address": _ints([one.address for one in args]),
+                "device_type": _ints([one.device_type for one in args]),
+                "device": _ints([one.device_id for one in args]),
+                "allocated": _ints([one.allocated for one in args]),
+                "reserved": _ints([one.reserved for one in args]),
+            }
+        columns["category"] = self.categories.of([event.cat for event in events])
+        if group == "operators":
+            return columns | {
+                "external": _ints([one.external for one in args]),
+                "sequence": _ints([one.sequence for one in args]),
+                "shapes": self.shapes.of([bytes(one.shapes) for one in args]),
+                "types": self.types.of([bytes(one.types) for one in args]),
+                "stack": self.stacks.of([one.stack for one in args]),
+            }
+        columns["correlation"] = _ints([one.correlation for one in args])
+        if group == "calls":
+            return columns | {"external": _ints([one.external for one in args])}
+        # A task's own row in the trace is its device and stream, where its arguments lack them.
+        return columns | {
+            "device": _numbers([e.pid if e.args.device < 0 else e.args.device for e in events]),
+            "stream": _numbers([e.tid if e.args.stream == -1 else e.args.stream for e in events]),
+            "collective": self.collectives.of([one.collective for one in args]),
+        }
+
+
+def nanoseconds(times: Sequence[msgspec.Raw]) -> Ints:
+    """Exact, from the text of microseconds."""
+    text = b"[" + b",".join(times) + b"]"
+    rough = np.array(msgspec.json.decode(text, type=list[float], strict=False))
+    if b"." not in text or np.abs(rough).max() < _EXACT_US:
+        return _scale(rough)
+    return _ints([round(time * 1000) for time in msgspec.json.decode(text, type=list[Decimal])])
+
+
+def nullable(values: Ints, known: np.ndarray[Any, Any] | None = None) -> pa.Array:
+    """Null where `known` is false; by default, where the value is negative."""
+    return pa.array(values, mask=values < 0 if known is None else ~known)
+
+
+def pick(values: Ints, indices: Ints) -> Ints:
+    """`values[indices]`, where the index -1 gives -1."""
+    return np.append(values, -1)[indices]
+
+
+def look_up(keys: Ints, wanted: Ints) -> Ints:
+    """The index of the last of `keys` that equals each wanted key, or -1. Negatives never match."""
+    order = np.argsort(keys, kind="stable")
+    found = pick(order, np.searchsorted(keys[order], wanted, "right") - 1)
+    return np.where((wanted >= 0) & (pick(keys, found) == wanted), found, -1)
+
+
+def _scale(microseconds: np.ndarray[Any, Any]) -> Ints:
+    if not (np.abs(microseconds) < 2.0**53).all():
+        raise OverflowError("a time is out of range")
+    whole = np.floor(microseconds)
+    fraction = np.rint((microseconds - whole) * 1000)
+    return np.asarray(whole.astype(np.int64) * 1000 + fraction.astype(np.int64))
+
+
+def _ints(values: list[int]) -> Ints:
+    try:
+        return np.array(values, np.int64)
+    except OverflowError:  # unsigned, as addresses and handles are
+        return np.array([value % 2**64 for value in values], np.uint64).view(np.int64)
+
+
+def _numbers(labels: list[int | str]) -> Ints:
+    """Old traces write `"25738"` and `"stream 7"`."""
+    known = {label: _number(label) for label in set(labels)}
+    return _ints(list(map(known.__getitem__, labels)))
+
+
+def _number(label: int | str) -> int:
+    if isinstance(label, int):
+        return label
+    if found := re.search(r"0x[0-9a-fA-F]+|-?\d+", label):
+        return int(found[0], 16 if "x" in found[0] else 10)
+    return zlib.crc32(label.encode())

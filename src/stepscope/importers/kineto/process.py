@@ -1,0 +1,83 @@
+"""Reads one trace and writes all its tables."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from stepscope.importers.kineto.device import write_device
+from stepscope.importers.kineto.events import Event, Gatherer
+from stepscope.importers.kineto.host import write_operators, write_spans, write_steps
+from stepscope.importers.kineto.memory import Memory
+from stepscope.importers.kineto.stacks import Stacks
+from stepscope.importers.sources import Advance
+from stepscope.importers.trace_events import damaged, read_events
+from stepscope.log.errors import StepscopeError
+from stepscope.store.manifest import Process
+from stepscope.store.writer import TableWriter
+
+_GROUPS = ("operators", "python", "calls", "tasks", "memory", "refusals")
+_ROUGH_LINES = "The trace's source lines are where each function begins, not where it made a call."
+
+
+def import_trace(path: Path, folder: Path, advance: Advance) -> Process:
+    notes: list[str] = []
+    header: dict[str, Any] = {}
+    gathered = Gatherer()
+    try:
+        for batch in read_events(path, Event, advance, notes, header):
+            gathered.add(batch)
+    except (msgspec.DecodeError, ArithmeticError, UnicodeError):
+        raise damaged(path, "an event's time is not a number of microseconds") from None
+    if not gathered:
+        raise StepscopeError(
+            f"{path} holds no operator, kernel or memory event of torch.profiler. "
+            + " ".join([*notes, "Profile again, with a schedule that becomes active."])
+        )
+    base_ns = _integer(header.get("baseTimeNanoseconds")) or 0
+    groups = [gathered.take(group, base_ns) for group in _GROUPS]
+    start_ns = min(int(group["start"][0]) for group in groups if len(group["start"]))
+    end_ns = max(int(group["end"].max()) for group in groups if len(group["end"]))
+    events, python, calls, tasks, changes, refusals = groups
+
+    with TableWriter(folder) as writer:
+        stacks = Stacks(gathered, python)
+        ops = write_steps(writer, gathered, events)
+        write_operators(writer, gathered, ops, stacks)
+        write_spans(writer, gathered, python)
+        write_device(writer, gathered, calls, tasks, ops, stacks)
+        memory = Memory(writer, gathered, ops, stacks)
+        notes += memory.write(changes, start_ns)
+        memory.write_refusals(refusals)
+        stacks.write(writer)
+    host = header.get("host_name")
+    return Process(
+        source="kineto",
+        rank=_rank(header, path),
+        pid=gathered.pid,
+        host=host if isinstance(host, str) else None,
+        metadata={
+            key: value if isinstance(value, str) else msgspec.json.encode(value).decode()
+            for key, value in header.items()
+        },
+        start_ns=start_ns,
+        end_ns=end_ns,
+        notes=notes + [_ROUGH_LINES] * stacks.lines_are_rough,
+    )
+
+
+def _rank(header: dict[str, Any], path: Path) -> int:
+    info = header.get("distributedInfo")
+    rank = _integer(info.get("rank")) if isinstance(info, dict) else None
+    if rank is not None:
+        return rank
+    # The key may have followed the events, and been cut off.
+    named = re.search(r"(?<![a-z])rank[-_]?(\d{1,6})(?!\d)", path.name)
+    return int(named[1]) if named else 0
+
+
+def _integer(value: object) -> int | None:
+    return value if isinstance(value, int) and 0 <= value < 2**62 else None
