@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import signal
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from stepscope.analysis.findings import Finding, Verdict
 from stepscope.analysis.leaks.verdict import find_leaks
+from stepscope.analysis.timing.profile import Timing, analyse_time
 from stepscope.log.options import FINDING_KINDS
 from stepscope.store.manifest import Manifest
 from stepscope.store.run import Run
@@ -23,6 +25,8 @@ class ProcessSummary:
     steps: int
     clock: str | None
     peak_bytes: dict[str, int]
+    source: str | None
+    timing: Timing | None
 
 
 @dataclass(frozen=True)
@@ -35,31 +39,37 @@ class Diagnosis:
 def diagnose(run: Run) -> Diagnosis:
     verdict = Verdict(notes=[*run.manifest.notes, *_how_it_ended(run.manifest)])
     processes = run.each_process()
-    several_ranks = len({one.process.rank for one in processes}) > 1
+    all_ranks = {one.process.rank for one in processes}
+    noted_by: defaultdict[str, set[int]] = defaultdict(set)
+    summaries = []
     for one in processes:
-        own = _diagnose_process(one)
-        if several_ranks:
-            own.notes = [f"Rank {one.process.rank}: {note}" for note in own.notes]
-        verdict.extend(own)
+        summary, own = _diagnose_process(one)
+        summaries.append(summary)
+        verdict.findings += own.findings
+        for note in own.notes:
+            noted_by[note].add(one.process.rank)
+    for note, ranks in noted_by.items():
+        some = ", ".join(map(str, sorted(ranks)))
+        verdict.notes.append(note if ranks == all_ranks else f"Rank {some}: {note}")
     verdict.findings.sort(key=lambda f: (FINDING_KINDS.index(f.kind), -(f.bytes or 0)))
-    summaries = [_summarise(one) for one in processes]
     return Diagnosis(summaries, verdict.findings, list(dict.fromkeys(verdict.notes)))
 
 
-def _diagnose_process(run: Run) -> Verdict:
+def _diagnose_process(run: Run) -> tuple[ProcessSummary, Verdict]:
     process = run.process
     verdict = Verdict(notes=list(process.notes))
     for analysis in _ANALYSES:
         verdict.extend(analysis(run))
+    timing = analyse_time(run, verdict)
     worker = f", in worker process {process.pid}" if process.is_worker else ""
     verdict.findings = [
         replace(finding, rank=process.rank, pid=process.pid, summary=finding.summary + worker)
         for finding in verdict.findings
     ]
-    return verdict
+    return _summarise(run, timing), verdict
 
 
-def _summarise(run: Run) -> ProcessSummary:
+def _summarise(run: Run, timing: Timing | None) -> ProcessSummary:
     steps = run.rows("SELECT count(*) AS total, any_value(clock) AS clock FROM steps")[0]
     peaks = run.rows(
         """SELECT device, max(allocated_bytes) FROM pool_totals
@@ -68,7 +78,14 @@ def _summarise(run: Run) -> ProcessSummary:
     )
     process = run.process
     return ProcessSummary(
-        process.rank, process.pid, process.is_worker, steps.total, steps.clock, dict(peaks)
+        rank=process.rank,
+        pid=process.pid,
+        is_worker=process.is_worker,
+        steps=steps.total or len({time.step for time in timing.steps} - {None} if timing else ()),
+        clock=steps.clock,
+        peak_bytes=dict(peaks),
+        source=process.source,
+        timing=timing,
     )
 
 

@@ -36,10 +36,11 @@ def show_findings(
     from stepscope.analysis.diagnosis import diagnose
     from stepscope.report import as_json as json_report
     from stepscope.report import terminal
+    from stepscope.report.console import make_console
 
     diagnosis = diagnose(open_path(path))
     if as_json:
         click.echo(json_report.render_json(diagnosis))
     else:
-        terminal.print_report(terminal.make_console(stderr=stderr), diagnosis, path)
+        terminal.print_report(make_console(stderr=stderr), diagnosis, path)
     return FAIL_ON_STATUS if any(finding.kind in kinds for finding in diagnosis.findings) else 0

@@ -40,7 +40,7 @@ _VARIABLES: dict[str, tuple[str, dict[str, str]]] = {
 @click.command()
 def doctor() -> None:
     """Check the compiler, torch, the devices and the debugging variables."""
-    from stepscope.report.terminal import make_console, print_line
+    from stepscope.report.console import make_console, print_line
 
     console = make_console()
     styles = {"ok": "green", "info": "dim", "warn": "yellow", "fail": "bold red"}

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import click
 
 import stepscope
-from stepscope.cli import doctor, reading, recording
+from stepscope.cli import doctor, profiling, reading, recording
 from stepscope.log.errors import StepscopeError
 
 USAGE_STATUS = 2
@@ -28,7 +28,10 @@ for _command in (
     recording.run,
     recording.demo,
     recording.finish,
+    profiling.write_cycle,
     reading.report,
+    reading.compare,
+    reading.export,
     reading.query,
     doctor.doctor,
 ):

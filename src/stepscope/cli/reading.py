@@ -1,12 +1,15 @@
-"""Commands that read a run: `report` and `query`."""
+"""Commands that read a run or another tool's files."""
 
 from __future__ import annotations
 
 import sys
+from pathlib import Path
 
 import click
 
 from stepscope.cli.common import fail_on_option, open_path, show_findings
+from stepscope.log.errors import StepscopeError
+from stepscope.log.options import split_list
 
 
 @click.command()
@@ -14,7 +17,7 @@ from stepscope.cli.common import fail_on_option, open_path, show_findings
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 @fail_on_option
 def report(path: str, as_json: bool, fail_on: str | None) -> None:
-    """Print the findings of a run."""
+    """Print the findings of a run, a profile, a trace or a memory snapshot."""
     sys.exit(show_findings(path, fail_on, as_json=as_json))
 
 
@@ -38,3 +41,58 @@ def query(path: str, sql: str | None, as_json: bool, as_csv: bool) -> None:
         output.print_tables(run)
     else:
         output.print_answer(run, sql, "json" if as_json else "csv" if as_csv else "table")
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b", required=False)
+@click.option("--steps", metavar="M,N", help="Compare these two steps.")
+@click.option("--ranks", metavar="M,N", help="Compare these two ranks.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+def compare(a: str, b: str | None, steps: str | None, ranks: str | None, as_json: bool) -> None:
+    """Show what changed from A to B, or between two steps or ranks of A."""
+    if not (b or steps or ranks):
+        raise StepscopeError("compare needs a second path, or --steps 2,5, or --ranks 0,1.")
+    sides = zip((a, b or a), _pair("--ranks", ranks), _pair("--steps", steps), strict=True)
+
+    from stepscope.analysis import comparison
+    from stepscope.report.comparison import comparison_json, print_comparison
+    from stepscope.report.console import make_console
+
+    result = comparison.compare(
+        *(comparison.pick_side(open_path(path), path, rank, step) for path, rank, step in sides)
+    )
+    if as_json:
+        click.echo(comparison_json(result))
+    else:
+        print_comparison(make_console(), result)
+
+
+def _pair(flag: str, text: str | None) -> list[int | None]:
+    if text is None:
+        return [None, None]
+    items = split_list(text)
+    if len(items) != 2 or not all(item.isdecimal() for item in items):
+        raise StepscopeError(f"{flag}: {text!r} is not two numbers. Write it like {flag} 0,1.")
+    return [int(item) for item in items]
+
+
+@click.command()
+@click.argument("path")
+@click.option("--format", "style", type=click.Choice(["ascend", "chrome"]), required=True)
+@click.option("-o", "--output", metavar="DIR", required=True, help="The folder to write into.")
+def export(path: str, style: str, output: str) -> None:
+    """Write another tool's files: Ascend's profile folders, or a trace for Perfetto."""
+    from stepscope.report.export import ascend, chrome
+    from stepscope.report.export.files import staged
+
+    run = open_path(path)
+    if not run.numbers:
+        raise StepscopeError(f"{path} holds no process, so there is nothing to export.")
+    with staged(Path(output)) as folder:
+        if style == "ascend":
+            ascend.write_profiles(run, folder)
+        else:
+            chrome.write_trace(run.each_process(), folder / "trace.json")
+        names = sorted(entry.name for entry in folder.iterdir())
+    click.echo("\n".join(str(Path(output, name)) for name in names))

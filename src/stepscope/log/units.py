@@ -1,4 +1,4 @@
-"""Sizes as people type and read them."""
+"""Sizes and times as people type and read them."""
 
 from __future__ import annotations
 
@@ -29,6 +29,14 @@ def format_size(size: float) -> str:
         value, unit = value / 1024, f"{prefix}iB"
     digits = 0 if unit == "B" or abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
     return f"{value:.{digits}f} {unit}"
+
+
+def format_time(ns: float) -> str:
+    """Three significant digits: 35.6 us, 2.21 ms."""
+    units = (("s", 1e9), ("ms", 1e6))
+    unit, scale = next((u for u in units if abs(ns) >= 0.9995 * u[1]), ("us", 1e3))
+    value = abs(ns) / scale
+    return f"{ns / scale:.{0 if value >= 99.95 or not ns else 1 if value >= 9.995 else 2}f} {unit}"
 
 
 def count_of(number: int, noun: str) -> str:

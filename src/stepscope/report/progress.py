@@ -12,7 +12,7 @@ from stepscope.log.units import format_size
 
 @contextlib.contextmanager
 def import_progress() -> Iterator[Callable[[int, int], None]]:
-    """Silent for a quick import. A terminal gets one line that updates; a log, a line now and then."""
+    """Silent for a quick import. A terminal gets a line that updates; a log, one now and then."""
     on_terminal = sys.stderr.isatty()
     due = time.monotonic() + (0.5 if on_terminal else 3)
     shown = False

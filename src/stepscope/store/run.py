@@ -13,7 +13,7 @@ import duckdb
 from stepscope.log.errors import StepscopeError
 from stepscope.log.folders import cache_folder
 from stepscope.store.manifest import Manifest, Process, is_run, read_manifest
-from stepscope.store.tables import Tables
+from stepscope.store.tables import Tables, Window
 
 
 class Run(Tables):
@@ -33,7 +33,15 @@ class Run(Tables):
 
     def only(self, number: int) -> Run:
         """A view of one process, with a cursor of its own."""
-        return Run(self.folder, self.manifest, [number], self._database)
+        view = Run(self.folder, self.manifest, [number], self._database)
+        view._windows = self._windows
+        return view
+
+    def during(self, *windows: Window) -> Run:
+        """A view of what began in these windows; for a device task, what was launched in them."""
+        view = Run(self.folder, self.manifest, self.numbers, self._database)
+        view._windows = [*self._windows, list(windows)]
+        return view
 
     def each_process(self) -> list[Run]:
         return [self.only(number) for number in self.numbers]

@@ -33,8 +33,8 @@ def _table(about: str, /, **columns: tuple[str, str]) -> Table:
 _DEVICE = (TEXT, "`cpu`, `cuda:0`, `npu:0`, ...")
 _POOL = (
     TEXT,
-    "`framework` for the tensor allocator; `graph`, `workspace` and `driver` lie beside or under it; "
-    "`combined` is framework plus graph; `process` is everything",
+    "`framework` for the tensor allocator; `graph`, `workspace` and `driver` lie beside or "
+    "under it; `combined` is framework plus graph; `process` is everything",
 )
 _THREAD = (INT, "the operating system's thread id")
 _STACK = (INT, "the Python stack; see `stacks` and `sites`")

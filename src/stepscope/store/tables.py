@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import namedtuple
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,15 @@ from stepscope.store.schema import TABLES
 
 Ints = NDArray[np.int64]
 Row = Any  # a named tuple with the query's columns
+Window = tuple[int, int]  # from, and up to but excluding
+
+# The moment by which a row belongs to a window. Other tables are never filtered.
+_MOMENTS = {
+    "device_tasks": "coalesce(launch_ns, start_ns)",
+    "blocks": "alloc_ns",
+    **dict.fromkeys(["steps", "timed_steps", "operators", "spans", "api_calls"], "start_ns"),
+    **dict.fromkeys(["pool_totals", "accesses", "component_totals"], "time_ns"),
+}
 
 
 def connect() -> duckdb.DuckDBPyConnection:
@@ -48,6 +57,7 @@ class Tables:
         self._database = database or connect()
         self._cursor = self._database.cursor()
         self._views: set[str] = set()
+        self._windows: list[list[Window]] = []  # a row must lie in one window of each list
 
     def has(self, table: str) -> bool:
         """Whether the table has any rows."""
@@ -83,6 +93,12 @@ class Tables:
     def arrow(self, sql: str, /, **parameters: object) -> pa.Table:
         return self.execute(sql, **parameters).to_arrow_table()
 
+    def batches(self, sql: str, /, **parameters: object) -> Iterator[list[tuple[Any, ...]]]:
+        """Rows a few thousand at a time. Run nothing else until they are used up."""
+        result = self.execute(sql, **parameters)
+        while batch := result.fetchmany(8192):
+            yield batch
+
     def register(self, name: str, data: pa.Table | Mapping[str, Any]) -> None:
         """Make columns visible to later queries under `name`."""
         self._cursor.register(name, pa.table(data))
@@ -95,8 +111,12 @@ class Tables:
             f"{quoted(_escape_glob(file))}, hive_partitioning = false)"
             for process, file in self._files(table).items()
         ]
+        view = f"SELECT * FROM ({_union(parts)}) WHERE true"
+        for windows in self._windows if table in _MOMENTS else []:
+            tests = [f"{_MOMENTS[table]} BETWEEN {start} AND {end - 1}" for start, end in windows]
+            view += f" AND ({' OR '.join(tests) or 'false'})"
         try:
-            self._cursor.execute(f"CREATE OR REPLACE TEMP VIEW {table} AS {_union(parts)}")
+            self._cursor.execute(f"CREATE OR REPLACE TEMP VIEW {table} AS {view}")
         except duckdb.Error as error:
             cause = str(error).splitlines()[0]
             raise StepscopeError(

@@ -1,0 +1,73 @@
+"""Sets of time, as sorted half-open intervals that do not touch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.store.tables import Ints, Tables
+
+
+@dataclass(frozen=True, eq=False)
+class Intervals:
+    starts: Ints
+    ends: Ints
+
+    @classmethod
+    def union_of(cls, starts: Ints, ends: Ints) -> Intervals:
+        starts, ends = np.asarray(starts, np.int64), np.asarray(ends, np.int64)
+        starts, ends = starts[ends > starts], ends[ends > starts]
+        order = np.argsort(starts, kind="stable")
+        starts, reach = starts[order], np.maximum.accumulate(ends[order])
+        opens = np.ones(len(starts), bool)
+        opens[1:] = starts[1:] > reach[:-1]
+        return cls(starts[opens], reach[np.roll(opens, -1)])
+
+    @classmethod
+    def select(cls, tables: Tables, source: str, /, **parameters: object) -> Intervals:
+        """The union of the rows of `source`, a FROM clause that has start_ns and end_ns."""
+        columns = tables.arrays(
+            f"SELECT * FROM (SELECT start_ns, end_ns FROM {source}) WHERE end_ns > start_ns",
+            **parameters,
+        )
+        return cls.union_of(columns["start_ns"], columns["end_ns"])
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __or__(self, other: Intervals) -> Intervals:
+        return Intervals.union_of(
+            np.append(self.starts, other.starts), np.append(self.ends, other.ends)
+        )
+
+    def __and__(self, other: Intervals) -> Intervals:
+        return self._where(other, inside=True)
+
+    def __sub__(self, other: Intervals) -> Intervals:
+        return self._where(other, inside=False)
+
+    def __getitem__(self, chosen: slice | Ints) -> Intervals:
+        return Intervals(self.starts[chosen], self.ends[chosen])
+
+    @property
+    def total(self) -> int:
+        return int((self.ends - self.starts).sum())
+
+    def gaps(self) -> Intervals:
+        return Intervals(self.ends[:-1], self.starts[1:])
+
+    def starting_in(self, start: int, end: int) -> Intervals:
+        return self[slice(*np.searchsorted(self.starts, [start, end]))]
+
+    def _covers(self, times: Ints) -> Ints:
+        begun = np.searchsorted(self.starts, times, side="right")
+        covered: Ints = begun - np.searchsorted(self.ends, times, side="right")
+        return covered
+
+    def _where(self, other: Intervals, *, inside: bool) -> Intervals:
+        edges = np.concatenate([self.starts, self.ends, other.starts, other.ends])
+        edges.sort(kind="stable")
+        starts, ends = edges[:-1], edges[1:]
+        keep = (self._covers(starts) == 1) & (other._covers(starts) == inside)
+        return Intervals.union_of(starts[keep], ends[keep])

@@ -1,0 +1,79 @@
+"""Everything that one process's profile says about time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import groupby
+
+from stepscope.analysis.findings import Verdict
+from stepscope.analysis.timing import bottleneck, statistics
+from stepscope.analysis.timing.scope import is_profile, profiled_part, tasks_of
+from stepscope.analysis.timing.statistics import Statistic
+from stepscope.analysis.timing.steps import DeviceTime, StepTime, device_times, step_times
+from stepscope.analysis.timing.syncs import Sync, synchronisations
+from stepscope.store.run import Run
+
+_FEWEST_TASKS = 3
+
+
+@dataclass(frozen=True)
+class Timing:
+    steps: list[StepTime]
+    kernels: list[Statistic]
+    apis: list[Statistic]
+    operators: list[Statistic]
+    counters: dict[str, dict[str, float]]
+    syncs: list[Sync]
+
+
+def analyse_time(run: Run, verdict: Verdict) -> Timing | None:
+    """Adds its findings and notes to `verdict`."""
+    if not is_profile(run):
+        return None
+    run = profiled_part(run)
+    devices = device_times(run)
+    timing = Timing(
+        step_times(run, devices),
+        statistics.kernel_statistics(run),
+        statistics.api_statistics(run),
+        statistics.operator_statistics(run),
+        statistics.counter_statistics(run),
+        synchronisations(run),
+    )
+    for budget in _budgets(run, devices, timing.steps, verdict):
+        kernels = [k for k in timing.kernels if k.device in (budget.device, None)]
+        verdict.findings.append(bottleneck.bottleneck(run, budget, kernels, timing.syncs))
+    return timing
+
+
+def _budgets(
+    run: Run, devices: list[DeviceTime], steps: list[StepTime], verdict: Verdict
+) -> list[bottleneck.Budget]:
+    if steps and steps[0].reported:
+        verdict.notes.append(
+            "The device's events are missing, so step times are the profiler's own summary."
+        )
+        by_device = groupby(steps, key=lambda time: time.device)
+        budgets = [bottleneck.budget_from_summary(list(times)) for _, times in by_device]
+    elif run.value(f"SELECT count(*) FROM {tasks_of(run)}") < _FEWEST_TASKS:
+        verdict.notes.append("The profile holds too little work to say what bounds a step.")
+        return []
+    else:
+        budgets = [bottleneck.budget_from_events(run, device) for device in devices]
+    budgets = [budget for budget in budgets if budget.total_ns > 0]
+
+    if any(budget.device == "cpu" for budget in budgets) and _uses_an_accelerator(run):
+        verdict.notes.append(
+            "The job used an accelerator, but the profile has no device time. Times are those of "
+            "the host's calls, which can show a slow input but no other bound."
+        )
+        return [budget for budget in budgets if bottleneck.bound_of(budget) == "input-bound"]
+    if budgets and not run.has("operators"):
+        verdict.notes.append("The host's events are missing, so idle time cannot be explained.")
+    return budgets
+
+
+def _uses_an_accelerator(run: Run) -> bool:
+    return bool(run.value("SELECT count(*) FROM blocks WHERE device <> 'cpu'")) or bool(
+        run.value("SELECT count(*) FROM api_calls WHERE name ILIKE '%launch%'")
+    )

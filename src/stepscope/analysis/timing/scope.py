@@ -1,0 +1,51 @@
+"""Which part of a process is timed, and what counts as its device's work."""
+
+from __future__ import annotations
+
+from stepscope.analysis.timing.intervals import Intervals
+from stepscope.store.run import Run
+from stepscope.store.tables import Row
+
+# With no device, the work is the time inside operators.
+_OPERATORS_AS_TASKS = """(
+    SELECT op AS task, 'cpu' AS device, thread AS stream, name, name AS type, 'CPU' AS core,
+        if(name LIKE 'c10d::%', 'communication', 'compute') AS kind, true AS is_kernel,
+        name LIKE 'c10d::recv%' AS is_receive, start_ns, end_ns, start_ns AS launch_ns,
+        thread AS launch_thread, op, NULL::BIGINT AS step, NULL::VARCHAR AS details
+    FROM operators WHERE is_primary AND end_ns IS NOT NULL)"""
+
+
+def tasks_of(run: Run) -> str:
+    """A FROM clause with the columns of `device_tasks`."""
+    return "device_tasks" if run.has("device_tasks") else _OPERATORS_AS_TASKS
+
+
+def is_profile(run: Run) -> bool:
+    """Whether the process's times were asked for. Other recordings time only their warm-up."""
+    if run.process.source is None:
+        return run.has("timed_steps")
+    tables = ("device_tasks", "operators", "api_calls", "reported_steps", "reported_statistics")
+    return run.process.timed and any(map(run.has, tables))
+
+
+def host_steps(run: Run) -> list[Row]:
+    """Rows of step, start_ns and end_ns."""
+    if run.has("timed_steps"):
+        source = "timed_steps"
+    elif run.process.source:
+        source = "(FROM steps WHERE marked)"
+    else:
+        source = """(FROM steps WHERE step IN (
+            SELECT step FROM operators ASOF JOIN steps ON operators.start_ns >= steps.start_ns))"""
+    return run.rows(
+        f"""SELECT step, start_ns, end_ns FROM {source}
+        WHERE start_ns IS NOT NULL AND end_ns IS NOT NULL ORDER BY start_ns"""
+    )
+
+
+def profiled_part(run: Run) -> Run:
+    """A recording may have operators outside its profiled steps. They are left out."""
+    if not run.has("timed_steps"):
+        return run
+    spans = Intervals.select(run, "timed_steps")
+    return run.during(*zip(spans.starts.tolist(), spans.ends.tolist(), strict=True))

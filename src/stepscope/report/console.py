@@ -1,0 +1,51 @@
+"""Lines and tables on a terminal."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def make_console(*, stderr: bool = False) -> Console:
+    """Lines are never wrapped, so that paths can be copied and logs searched."""
+    console = Console(stderr=stderr, soft_wrap=True, highlight=False, markup=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 400
+    return console
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Names come from recordings, and must not be able to steer the terminal."""
+    return Text(_CONTROL.sub(" ", str(text)), style)
+
+
+def print_line(
+    console: Console, label: str, text: str, style: str = "dim", indent: int = 0
+) -> None:
+    head = " " * indent + f"{label:<4}  "
+    console.print(plain(head, style), plain(text.replace("\n", "\n" + " " * len(head))), sep="")
+
+
+def print_table(
+    console: Console, columns: Sequence[str], rows: Iterable[Sequence[object]], title: str = ""
+) -> None:
+    """Columns whose cells all start like numbers are set flush right."""
+    cells = [["" if value is None else str(value) for value in row] for row in rows]
+    if title and not cells:
+        return
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="bold")
+    for index, column in enumerate(columns):
+        numeric = all(re.match(r"[-+]?\d|$", row[index]) for row in cells)
+        table.add_column(plain(column), justify="right" if numeric else "left", overflow="fold")
+    for row in cells:
+        table.add_row(*map(plain, row))
+    if title:
+        console.print(plain("\n" + title, "bold"))
+    console.print(table)

@@ -1,0 +1,101 @@
+"""One Chrome trace of all processes, for Perfetto."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+
+from stepscope.analysis.timing.scope import host_steps
+from stepscope.report.export.trace_writer import TraceWriter
+from stepscope.store.run import Run
+from stepscope.store.tables import Window, quoted
+
+_STEPS_TRACK = 1 << 23  # above every real thread id
+_FLOWS_PER_PROCESS = 1 << 40
+
+
+def write_trace(runs: Sequence[Run], path: Path, window: Window | None = None) -> None:
+    """Each of `runs` is one process. Times count from the base, since viewers hold them as floats."""
+    runs = [run.during(window) if window else run for run in runs]
+    base = min(filter(None, map(_first_moment, runs)), default=0) // 10**9 * 10**9
+    pids = count(1)
+    with path.open("w", encoding="utf-8") as file:
+        file.write(f'{{"baseTimeNanoseconds": {base}, "traceEvents": [\n')
+        trace = TraceWriter(file)
+        for run in runs:
+            host = next(pids)
+            _write_host(run, trace, host, base)
+            for (device,) in run.rows("SELECT DISTINCT device FROM device_tasks ORDER BY 1"):
+                _write_device(run, trace, host, next(pids), device or "", base)
+        file.write("\n]}\n")
+
+
+def _first_moment(run: Run) -> int | None:
+    moments = [f"(SELECT min(start_ns) FROM {t})" for t in ("operators", "device_tasks", "steps")]
+    moments += ["(SELECT min(start_ns) FROM spans)", "(SELECT min(start_ns) FROM api_calls)"]
+    first: int | None = run.value(
+        f"SELECT least({', '.join(moments)}, (SELECT min(time_ns) FROM pool_totals))"
+    )
+    return first
+
+
+def _slice(base: int, pid: int) -> dict[str, object]:
+    times = {"ts": f"(start_ns - {base}) / 1000", "dur": "(end_ns - start_ns) / 1000"}
+    return {"ph": "'X'", "name": "name", "pid": pid, **times}
+
+
+def _write_host(run: Run, trace: TraceWriter, pid: int, base: int) -> None:
+    process = run.process
+    trace.name_process(pid, f"rank {process.rank} {'worker' if process.is_worker else 'host'}")
+    trace.name_thread(pid, _STEPS_TRACK, "steps")
+    for step, start, end in host_steps(run):
+        times = {"ts": (start - base) / 1000, "dur": (end - start) / 1000}
+        name = f"ProfilerStep#{step}"
+        trace.add(ph="X", cat="user_annotation", name=name, pid=pid, tid=_STEPS_TRACK, **times)
+    common = _slice(base, pid) | {"tid": "coalesce(thread, 0)"}
+    trace.select(
+        run,
+        "operators LEFT JOIN sites USING (stack) WHERE end_ns IS NOT NULL",
+        **common,
+        cat="if(kind = 'range', 'user_annotation', 'cpu_op')",
+        args={"source": "file || ':' || line", "shapes": "input_shapes"},
+    )
+    category = "if(kind = 'python', 'python_function', kind)"
+    trace.select(run, "spans WHERE end_ns IS NOT NULL", **common, cat=category)
+    arguments = {"correlation": "correlation"}
+    trace.select(run, "api_calls WHERE end_ns IS NOT NULL", **common, cat="level", args=arguments)
+    trace.select(
+        run,
+        "pool_totals WHERE pool = 'framework' ORDER BY time_ns",
+        ph="'C'",
+        name="'memory on ' || device",
+        pid=pid,
+        ts=f"(time_ns - {base}) / 1000",
+        args={"allocated": "allocated_bytes", "reserved": "reserved_bytes"},
+    )
+
+
+def _write_device(
+    run: Run, trace: TraceWriter, host: int, pid: int, device: str, base: int
+) -> None:
+    trace.name_process(pid, f"rank {run.process.rank} {device}")
+    mine = f"device_tasks WHERE coalesce(device, '') = {quoted(device)}"
+    # A collective spans tasks of its stream without nesting in them, so it gets a track of its own.
+    tid = (
+        f"coalesce(stream, 0) % {_STEPS_TRACK} + 1 + if(kind = 'communication', {_STEPS_TRACK}, 0)"
+    )
+    for track, stream in run.rows(f"SELECT DISTINCT {tid}, coalesce(stream, 0) FROM {mine}"):
+        trace.name_thread(
+            pid, track, f"{'collectives' if track > _STEPS_TRACK else 'stream'} {stream}"
+        )
+    category = """CASE kind WHEN 'copy' THEN 'gpu_memcpy' WHEN 'memset' THEN 'gpu_memset'
+        WHEN 'other' THEN 'device_event' ELSE 'kernel' END"""
+    arguments = {"type": "type", "core": "core", "stream": "stream", "correlation": "correlation"}
+    trace.select(run, mine, **_slice(base, pid), tid=tid, cat=category, args=arguments)
+
+    flow = {"name": "'launch'", "cat": "'launch'", "id": f"task + {host * _FLOWS_PER_PROCESS}"}
+    launched = f"{mine} AND launch_ns IS NOT NULL AND launch_thread IS NOT NULL"
+    at_launch, at_start = f"(launch_ns - {base}) / 1000", f"(start_ns - {base}) / 1000"
+    trace.select(run, launched, **flow, ph="'s'", ts=at_launch, pid=host, tid="launch_thread")
+    trace.select(run, launched, **flow, ph="'f'", bp="'e'", ts=at_start, pid=pid, tid=tid)

@@ -1,0 +1,63 @@
+"""How exports reach the disk: whole or not at all, and never over a user's files."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from stepscope.log.errors import StepscopeError
+
+
+@contextlib.contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """Yields an empty folder whose contents move into `target` if all goes well."""
+    is_new = not target.exists()
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".stepscope-", dir=target) as draft:
+            yield Path(draft)
+            entries = sorted(Path(draft).iterdir())
+            if taken := [target / e.name for e in entries if (target / e.name).exists()]:
+                raise StepscopeError(
+                    f"{taken[0]} already exists. Choose another folder with -o, or remove it first."
+                )
+            for entry in entries:
+                entry.rename(target / entry.name)
+    except OSError as error:
+        raise StepscopeError(
+            f"cannot write to {target}: {error.strerror or error}. Choose another folder with -o."
+        ) from None
+    finally:
+        if is_new:
+            with contextlib.suppress(OSError):
+                target.rmdir()  # only if nothing arrived
+
+
+def write_csv(
+    path: Path, header: Sequence[str], batches: Iterable[Sequence[Sequence[object]]]
+) -> None:
+    """Writes no file if there are no rows."""
+    rows = 0
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(header)
+        for batch in batches:
+            writer.writerows(batch)
+            rows += len(batch)
+    if not rows:
+        path.unlink()
+
+
+def microseconds(column: str) -> str:
+    """SQL for the exact text of a time. A float cannot hold the epoch to the nanosecond."""
+    return f"((({column})::DECIMAL(28, 0) * 0.001)::VARCHAR)"
+
+
+def stack_texts(separator: str) -> str:
+    """SQL for a table of `stack` and `frames`, innermost first, as `file(line): function`."""
+    return f"""(SELECT stack,
+        string_agg(concat(file, '(', line, '): ', function), {separator} ORDER BY depth) AS frames
+        FROM stacks GROUP BY stack)"""
