@@ -1,0 +1,1 @@
+"""Ascend profiles: the folders of torch_npu and MindSpore, and the output of msprof."""

@@ -1,0 +1,221 @@
+"""Reads CSV as tools write it, and as spreadsheets save it again."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Callable, Iterator, Set
+from decimal import Decimal
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as arrow_csv
+
+from stepscope.log.errors import StepscopeError
+
+_HEAD_CHARACTERS = 1 << 16
+_HEADER_WITHIN_LINES = 20
+_MISSING = pa.array(["", "N/A", "n/a", "NA", "#N/A", "null", "NULL", "None", "nan", "NaN", "-"])
+_PLAIN = r"^(?P<sign>-?)(?P<whole>\d{1,18})(?P<part>(?:\.\d*)?)$"
+_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?$"
+_RESAVE = "Use the file as the tool wrote it."
+
+
+def key(name: str) -> str:
+    """A column's name without what people change in it: case, spaces and punctuation."""
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def headers(head: bytes) -> Iterator[set[str]]:
+    """The keys of each line that could be the header, given a file's first bytes."""
+    return ({key(name) for name in names} for names, _, _ in _first_lines(_decode(head)))
+
+
+class Sheet:
+    """A CSV file's cells. A column is asked for by any of its names; an absent one is all null."""
+
+    def __init__(
+        self, path: Path, names: list[str], cells: pa.Table, delimiter: str, notes: list[str]
+    ) -> None:
+        self.path = path
+        self.names = [name for name in names if key(name)]
+        self.is_rounded = False  # a spreadsheet has cut digits off a column that was read
+        self._header = names
+        self._cells, self._delimiter, self._notes = cells, delimiter, notes
+        self._places = {key(name): place for place, name in reversed(list(enumerate(names)))}
+
+    def __len__(self) -> int:
+        return int(self._cells.num_rows)
+
+    def has(self, *names: str) -> bool:
+        return any(key(name) in self._places for name in names)
+
+    def where(self, chosen: pa.Array) -> Sheet:
+        cells = self._cells.filter(chosen)
+        return Sheet(self.path, self._header, cells, self._delimiter, self._notes)
+
+    def raw(self, *names: str) -> pa.Array:
+        """The cells, trimmed."""
+        for name in names:
+            if key(name) in self._places:
+                return self._cells.column(self._places[key(name)]).combine_chunks()
+        return pa.nulls(len(self), pa.string())
+
+    def text(self, *names: str) -> pa.Array:
+        """The same with null for the ways of saying that a value is missing."""
+        cells = self.raw(*names)
+        return pc.if_else(pc.is_in(cells, _MISSING), None, cells)
+
+    def is_numeric(self, name: str) -> bool:
+        digits = pc.match_substring_regex(self.text(name), r"^[-+]?[\d.,]*\d([eE][-+]?\d+)?$")
+        return pc.all(digits).as_py() is not False
+
+    def reals(self, *names: str) -> pa.Array:
+        return self._numbers(names).cast(pa.float64())
+
+    def integers(self, *names: str, scale: int = 1) -> pa.Array:
+        """Each number times `scale`. Exact, where float64 would blur a time by 250 ns."""
+        cells = self._numbers(names)
+        parts = pc.extract_regex(cells, _PLAIN)
+        sign, whole, part = (pc.struct_field(parts, name) for name in ("sign", "whole", "part"))
+        fraction = pc.binary_join_element_wise("0", part, "").cast(pa.float64())
+        # What is left has an exponent or a plus sign, and is rare.
+        is_odd = pc.and_(pc.is_valid(cells), pc.is_null(parts))
+        odd = [Decimal(cell) for cell in cells.filter(is_odd).to_pylist()]
+        try:
+            values = pc.add_checked(
+                pc.multiply_checked(whole.cast(pa.int64()), scale),
+                pc.round(pc.multiply(fraction, float(scale))).cast(pa.int64()),
+            )
+            rest = pa.array([round(number * scale) for number in odd], pa.int64())
+        except (pa.ArrowInvalid, OverflowError):
+            raise StepscopeError(
+                f"{self.path}: the column {names[0]} holds a number that is too large. {_RESAVE}"
+            ) from None
+        self._note_rounding(names[0], odd)
+        values = pc.if_else(pc.equal(sign, "-"), pc.negate(values), values)
+        return pc.replace_with_mask(values, is_odd, rest)
+
+    def _note_rounding(self, name: str, numbers: list[Decimal]) -> None:
+        rounded = next((n for n in numbers if int(n.as_tuple().exponent) > 3), None)
+        if rounded is not None and not self.is_rounded:
+            self.is_rounded = True
+            self._notes.append(
+                f"{self.path.name} seems to have been saved by a spreadsheet, which cut {name} "
+                f"to values such as {rounded}. Times and order from it are unreliable."
+            )
+
+    def _numbers(self, names: tuple[str, ...]) -> pa.Array:
+        """The cells with a decimal point and no grouping."""
+        cells = written = self.text(*names)
+        if self._delimiter == ";" or _any(cells, r"[^\d.eE+-]"):
+            cells = pc.replace_substring_regex(cells, "[ '\u00a0\u202f]", "")
+            cells = self._without_commas(pc.replace_substring(cells, "\u2212", "-"), names[0])
+        row = pc.index(pc.match_substring_regex(cells, _NUMBER), False).as_py()
+        if row >= 0:
+            raise StepscopeError(
+                f"{self.path}: {names[0]} in data row {row + 1} is "
+                f"{written[row].as_py()[:40]!r}, which is not a number. {_RESAVE}"
+            )
+        return cells
+
+    def _without_commas(self, cells: pa.Array, name: str) -> pa.Array:
+        groups = r"^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"
+        with_comma = cells.filter(pc.match_substring(cells, ","))
+        if not len(with_comma) and not _any(cells, r"\.\d{3}\."):
+            return cells
+        if len(with_comma) and pc.all(pc.match_substring_regex(with_comma, groups)).as_py():
+            if _any(with_comma, r"\.|,.*,") or (self._delimiter != ";" and _any(cells, r"\.")):
+                return pc.replace_substring(cells, ",", "")
+            if self._delimiter != ";":
+                raise StepscopeError(
+                    f"{self.path}: {name} holds {with_comma[0].as_py()!r}, whose comma could "
+                    "mark decimals or thousands. Save it with decimal points and no grouping."
+                )
+        # Commas mark decimals here, so a point that does not group thousands is a mistake.
+        grouped = pc.match_substring_regex(cells, r"^[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$")
+        cells = pc.if_else(grouped, pc.replace_substring(cells, ".", ""), cells)
+        return pc.replace_substring(cells, ",", ".")
+
+
+def read_csv(path: Path, is_header: Callable[[Set[str]], bool], notes: list[str]) -> Sheet:
+    """`is_header` is given the keys of each early line, so that titles above it are skipped."""
+    text = _decode(_read(path))
+    header = next((h for h in _first_lines(text) if is_header({key(n) for n in h[0]})), None)
+    if header is None:
+        raise StepscopeError(f"{path} lacks the header that such a table has. {_RESAVE}")
+    names, delimiter, end = header
+    uneven: list[str] = []
+
+    def set_aside(row: arrow_csv.InvalidRow) -> str:
+        if row.text.strip(f'{delimiter} \t"\x1a'):
+            uneven.append(row.text)
+        return "skip"
+
+    places = [str(place) for place in range(len(names))]
+    try:
+        cells = arrow_csv.read_csv(
+            pa.BufferReader(text[end:].encode() + b"\n"),
+            arrow_csv.ReadOptions(column_names=places, block_size=1 << 24, use_threads=False),
+            arrow_csv.ParseOptions(
+                delimiter=delimiter, newlines_in_values=True, invalid_row_handler=set_aside
+            ),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string())),
+        )
+    except pa.ArrowInvalid as error:
+        raise StepscopeError(f"{path} is damaged ({str(error)[:80]}). {_RESAVE}") from None
+    if len(uneven) == 1 and text.rstrip().endswith(uneven[0].rstrip()):
+        notes.append(f"{path.name} is cut off: its last row is incomplete and was left out.")
+    elif uneven:
+        raise StepscopeError(
+            f"{path} is damaged: the row {uneven[0][:60]!r} does not have the header's "
+            f"{len(names)} cells. {_RESAVE}"
+        )
+    cells = pa.table([pc.utf8_trim_whitespace(column) for column in cells.columns], places)
+    filled = pa.repeat(False, cells.num_rows)
+    for column in cells.columns:
+        filled = pc.or_(filled, pc.not_equal(column, ""))
+    return Sheet(path, names, cells.filter(filled), delimiter, notes)
+
+
+def _any(cells: pa.Array, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())
+
+
+def _read(path: Path) -> bytes:
+    try:
+        data = path.read_bytes()
+        return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+    except (OSError, EOFError, zlib.error) as error:
+        raise StepscopeError(f"cannot read {path}: {error}. Copy it again.") from None
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    if data[1:8:2] == bytes(4) or data[0:8:2] == bytes(4):
+        return data.decode("utf-16-le" if data[0] else "utf-16-be", errors="replace")
+    for encoding in ("utf-8-sig", "gb18030"):
+        try:  # incrementally, so that a cut through the last character is no error
+            return codecs.getincrementaldecoder(encoding)().decode(data)
+        except UnicodeDecodeError:
+            continue
+    return data.decode("cp1252", errors="replace")
+
+
+def _first_lines(text: str) -> Iterator[tuple[list[str], str, int]]:
+    """Each early line's cells, its delimiter, and where the next line starts."""
+    end = 0
+    lines = io.StringIO(text[:_HEAD_CHARACTERS], newline="")
+    for _, line in zip(range(_HEADER_WITHIN_LINES), lines, strict=False):
+        end += len(line)
+        if "\0" in line:
+            return
+        delimiter = max(",;\t|", key=line.count)
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        yield [cell.strip() for cell in cells], delimiter, end
