@@ -64,7 +64,7 @@ class Budget:
 
 def budget_from_events(run: Run, device: DeviceTime) -> Budget:
     windows = device.windows
-    starts = [w.opens if w.step is None else w.host_start or w.opens for w in windows]
+    starts = [w.opens if w.step is None or w.host_start is None else w.host_start for w in windows]
     span = Intervals.union_of(np.array(starts), np.array([w.closes for w in windows]))
     activities = {name: Intervals.select(run, source) for name, source in _ACTIVITIES.items()}
     computing = device.computing & span

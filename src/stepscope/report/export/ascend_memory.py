@@ -8,8 +8,8 @@ from stepscope.report.export.files import microseconds, write_csv
 from stepscope.store.run import Run
 
 _TOTALS = ("allocated", "reserved", "active")
-_COMPONENT = """CASE pool WHEN 'framework' THEN 'PTA' WHEN 'graph' THEN 'GE' WHEN 'process' THEN 'APP'
-    WHEN 'combined' THEN 'PTA+GE' WHEN 'workspace' THEN 'WORKSPACE' END"""
+_COMPONENT = """CASE pool WHEN 'framework' THEN 'PTA' WHEN 'graph' THEN 'GE'
+    WHEN 'process' THEN 'APP' WHEN 'combined' THEN 'PTA+GE' WHEN 'workspace' THEN 'WORKSPACE' END"""
 
 # The pool's totals at both ends of a block: the source's own, or else looked up.
 _ENDS = ", ".join(

@@ -16,7 +16,7 @@ _FLOWS_PER_PROCESS = 1 << 40
 
 
 def write_trace(runs: Sequence[Run], path: Path, window: Window | None = None) -> None:
-    """Each of `runs` is one process. Times count from the base, since viewers hold them as floats."""
+    """Each of `runs` is one process. Times count from a base, as viewers hold them in floats."""
     runs = [run.during(window) if window else run for run in runs]
     base = min(filter(None, map(_first_moment, runs)), default=0) // 10**9 * 10**9
     pids = count(1)

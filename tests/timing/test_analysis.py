@@ -1,0 +1,151 @@
+import dataclasses
+import json
+
+import pytest
+
+from built_run import build_run
+from stepscope.analysis.comparison import compare, pick_side
+from stepscope.analysis.timing.steps import step_times
+from stepscope.log.errors import StepscopeError
+from stepscope.report.export import chrome
+from support import command, report_of
+
+
+def step(number, start, end):
+    return {"step": number, "start_ns": start, "end_ns": end, "marked": True}
+
+
+def task(start, end, kind="compute", launch=None, **more):
+    when = {"start_ns": start, "end_ns": end, "launch_ns": start if launch is None else launch}
+    fixed = {"task": start, "device": "npu:0", "name": kind, "launch_thread": 1, "is_kernel": True}
+    return when | fixed | {"kind": kind} | more
+
+
+def call(op, name, start, end, kind="operator", **more):
+    when = {"start_ns": start, "end_ns": end, "thread": 1}
+    return {"op": op, "name": name, "kind": kind, **when, **more}
+
+
+def test_step_is_split_by_the_vendors_rules(tmp_path):
+    run = build_run(
+        tmp_path,
+        steps=[step(1, 0, 100), step(2, 100, 200)],
+        device_tasks=[
+            task(10, 30),
+            task(20, 40),  # overlaps the first, on another stream
+            task(35, 60, "communication"),
+            task(62, 68, "copy"),
+            task(70, 80, "communication", is_receive=True),
+            task(120, 130),
+        ],
+    )
+
+    first, second = (dataclasses.astuple(time)[1:-1] for time in step_times(run))
+
+    # step, computing, not overlapped, overlapped, communication, free, stage, bubble, ..., preparing
+    assert first == (1, 30, 30, 5, 35, 10 + 40, 110 - 10, 10, 20, 10)
+    assert second == (2, 10, 0, 0, 0, 0, 10, 0, 0, 20)
+
+
+def test_task_belongs_to_the_step_that_launched_it(tmp_path):
+    tasks = [task(10, 150, launch=5), task(160, 170, launch=6), task(180, 185, launch=110)]
+    run = build_run(tmp_path, steps=[step(1, 0, 100), step(2, 100, 200)], device_tasks=tasks)
+
+    assert [time.computing_ns for time in step_times(run)] == [150, 5]
+
+
+SHORT_KERNELS = [task(start, start + 2) for start in (70, 80, 90)]
+LAUNCH = call(1, "aten::mm", 65, 95)
+
+
+@pytest.mark.parametrize(
+    ("summary", "tasks", "operators"),
+    [
+        ("host-bound: npu:0 is idle for 94%", SHORT_KERNELS, [LAUNCH]),
+        (
+            "input-bound: npu:0 waits for data for 60%",
+            SHORT_KERNELS,
+            [LAUNCH, call(2, "enumerate(DataLoader)#_Iter.__next__", 0, 60, "range")],
+        ),
+        (
+            "communication-bound: npu:0 waits on communication for 65%",
+            [*SHORT_KERNELS, task(5, 71, "communication")],
+            [LAUNCH],
+        ),
+        ("compute-bound: npu:0 computes for 95%", [*SHORT_KERNELS, task(5, 100)], [LAUNCH]),
+    ],
+)
+def test_verdict_names_the_bound(tmp_path, summary, tasks, operators):
+    run = build_run(tmp_path, steps=[step(1, 0, 100)], device_tasks=tasks, operators=operators)
+
+    (finding,) = report_of(run)["findings"]
+
+    assert finding["kind"] == "bottleneck" and finding["summary"].startswith(summary)
+
+
+def test_idle_time_and_syncs_are_traced_to_the_host(tmp_path):
+    items = [call(n, "aten::_local_scalar_dense", 10 * n, 10 * n + 5, stack=7) for n in (1, 2, 3)]
+    waits = [
+        {"name": "sync", "waits": True, "thread": 1, "op": op, "start_ns": at, "end_ns": at + 1}
+        for op, at in [(1, 11), (1, 13), (2, 21), (3, 31), (None, 71)]
+    ]
+    run = build_run(
+        tmp_path,
+        steps=[step(1, 0, 106)],
+        device_tasks=SHORT_KERNELS,
+        operators=items,
+        api_calls=waits,
+        spans=[{"kind": "gc", "name": "gc", "start_ns": 40, "end_ns": 60}],
+        sites=[{"stack": 7, "file": "train.py", "line": 12}],
+    )
+
+    report = report_of(run)
+
+    (finding,) = report["findings"]
+    assert finding["details"]["idle"] == "the host was in Python 65%, gc 20%, launching 15%"
+    assert (finding["file"], finding["line"]) == ("train.py", 12)
+    syncs = [(s["call"], s["line"], s["count"]) for s in report["processes"][0]["timing"]["syncs"]]
+    assert syncs == [(".item()", 12, 3), ("synchronize()", None, 1)]
+
+
+@pytest.fixture
+def two_steps(tmp_path):
+    return build_run(
+        tmp_path / "run",
+        steps=[step(1, 0, 100), step(2, 100, 200)],
+        operators=[
+            call(1, "aten::linear", 0, 30),
+            call(2, "aten::mm", 5, 25, parent=1),
+            call(3, "aten::linear", 100, 175),
+            call(4, "aten::mm", 105, 171, parent=3),
+        ],
+        device_tasks=[task(30, 40, launch=6, op=2), task(180, 195, launch=106, op=4)],
+    )
+
+
+def test_comparison_ranks_operators_by_their_own_slowdown(two_steps):
+    time = compare(*(pick_side(two_steps, "run", step=number) for number in (1, 2))).time
+
+    assert [(c.name, c.change_ns) for c in time["host"]] == [("aten::mm", 46), ("aten::linear", -1)]
+    assert [(c.name, c.change_ns) for c in time["device"]] == [("aten::mm", 5)]
+    with pytest.raises(StepscopeError, match="steps 1, 2 only"):
+        pick_side(two_steps, "run", step=9)
+
+
+def test_chrome_trace_joins_each_launch_to_its_task(two_steps, tmp_path):
+    chrome.write_trace([two_steps], tmp_path / "trace.json")
+
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    starts, ends = ({e["id"]: e["ts"] for e in events if e["ph"] == ph} for ph in "sf")
+    assert sorted((starts[flow], ends[flow]) for flow in starts) == [(0.006, 0.03), (0.106, 0.18)]
+    assert sum(event["ph"] == "X" for event in events) == 2 + 4 + 2
+
+
+def test_export_never_overwrites(two_steps, tmp_path):
+    (tmp_path / "out").mkdir()
+    (mine := tmp_path / "out" / "trace.json").write_text("mine")
+
+    done = command("export", two_steps.folder, "--format", "chrome", "-o", tmp_path / "out")
+
+    assert done.returncode == 2 and "already exists" in done.stderr
+    assert (list(mine.parent.iterdir()), mine.read_text()) == ([mine], "mine")
