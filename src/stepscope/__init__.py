@@ -6,10 +6,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from stepscope import profiler
     from stepscope.api.recording import start, step, stop
     from stepscope.log.errors import StepscopeError
 
-__all__ = ["StepscopeError", "start", "step", "stop"]
+__all__ = ["StepscopeError", "profiler", "start", "step", "stop"]
 __version__ = "0.1.0"
 
 _HOMES = {
@@ -21,6 +22,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "profiler":
+        return importlib.import_module("stepscope.profiler")
     if name not in _HOMES:
         raise AttributeError(f"module 'stepscope' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)

@@ -30,11 +30,16 @@ class _Started:
 _started: _Started | None = None
 
 
-def start(output: str | os.PathLike[str] | None = None, *, ops: str | None = None) -> Path:
+def start(
+    output: str | os.PathLike[str] | None = None,
+    *,
+    ops: str | None = None,
+    profile: str | None = None,
+) -> Path:
     """Record this process, and those that it starts, until `stop()` or its exit.
 
-    `output` and `ops` are `-o` and `--ops` of `stepscope run`; the STEPSCOPE_* variables are
-    obeyed too. Returns the run's folder. If a recording is already going on, it carries on.
+    The arguments are the options of `stepscope run`; the STEPSCOPE_* variables are obeyed too.
+    Returns the run's folder. If a recording is already going on, it carries on.
     """
     global _started
     try:
@@ -42,14 +47,17 @@ def start(output: str | os.PathLike[str] | None = None, *, ops: str | None = Non
     except ImportError as error:
         raise StepscopeError(f"recording needs torch, which failed to import: {error}") from None
     if running := session.current():
+        if running.for_cycle:
+            running.warn("start() is ignored inside a profiler's cycle. Call it before profile().")
         return running.run
     if launched := os.environ.get(RUN_VARIABLE):  # the launcher has said why it cannot record
         return Path(launched)
 
-    options = Options.read(os.environ, output=output and os.fspath(output), ops=ops)
+    given = {"ops": ops, "profile": profile}
+    options = Options.read(os.environ, output=output and os.fspath(output), **given)
     core.load()  # before the folder is made, so that a failed build leaves none behind
     run = create_run(options.output, sys.orig_argv)
-    variables = {**as_variables({"ops": ops}), **injection_variables(run, os.environ)}
+    variables = {**as_variables(given), **injection_variables(run, os.environ)}
     former = {name: os.environ.get(name) for name in variables}
     _started = _Started(run.absolute(), os.getpid(), former)
     os.environ.update(variables)

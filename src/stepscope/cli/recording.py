@@ -25,6 +25,7 @@ from stepscope.log.options import Options, as_variables
     metavar="all|none|STEPS",
     help="When to record operators and their tensors.  [through step 20]",
 )
+@click.option("--profile", metavar="STEPS", help="Time these steps, such as 4-8, and say why slow.")
 @click.option("--max-size", metavar="SIZE", help="Drop the oldest detail beyond this.  [2GiB]")
 @fail_on_option
 @click.argument(
@@ -80,10 +81,12 @@ def _record(command: Sequence[str], folder: Path, given: dict[str, str | None]) 
 
 
 def _finish(folder: Path, status: int | None, fail_on: str | None) -> int:
+    from stepscope.importers.attach import attach_to_run
     from stepscope.store.fold import finish_run
 
     try:
         finish_run(folder, status)
+        attach_to_run(folder)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
         click.echo(f"stepscope: {folder} keeps its logs, as tables do not fit: {cause}", err=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import os
+import socket
 import tempfile
 import time
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ FORMAT_NAME = "stepscope-run"
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 LOGS = "logs"
+DEVICE_TRACES = "device-traces"
 DEFAULT_PARENT = "stepscope-runs"
 
 
@@ -37,6 +39,11 @@ def cache_folder(purpose: str) -> Path:
     raise StepscopeError(
         f"cannot write a cache under {chosen or home}. Set STEPSCOPE_CACHE to a writable folder."
     )
+
+
+def device_traces_folder(run: Path, host: str | None = None, pid: int | None = None) -> Path:
+    """Where a process, by default this one, has the vendor's profiler write a folder a cycle."""
+    return run / DEVICE_TRACES / f"{host or socket.gethostname()}-{pid or os.getpid()}"
 
 
 def _user_id() -> int:

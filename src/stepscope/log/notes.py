@@ -93,3 +93,46 @@ class Rank(Note):
 
     kind = "rank"
     rank: int
+
+
+@dataclass(frozen=True)
+class TimedStep(Note):
+    """A step that was profiled."""
+
+    kind = "timed_step"
+    step: int
+    start_ns: int
+    end_ns: int
+    guessed: bool  # from calls of the model; it counts only in a process that marks no step
+    partial: bool  # cut off by the profiler's end; it counts only if an operator ran in it
+
+
+@dataclass(frozen=True)
+class ProfileWindow(Note):
+    """What `--profile` asked for, and how many steps the process had taken by its end."""
+
+    kind = "profile_window"
+    steps: str
+    reached: int
+
+
+@dataclass(frozen=True)
+class Spans(Note):
+    """Intervals on the host, of one of the kinds in the table `spans`."""
+
+    kind = "spans"
+    category: str
+    names: list[str]
+    values: list[int]  # four for each: an index into `names`, thread, start and end
+
+    def to_json(self) -> str:
+        return json.dumps({"note": self.kind, **vars(self)})  # asdict would copy every number
+
+
+@dataclass(frozen=True)
+class Metadata(Note):
+    """A key and value that the script gave its profiler."""
+
+    kind = "metadata"
+    key: str
+    value: str

@@ -23,6 +23,9 @@ DEFAULT_OPERATOR_STEPS = 20
 DEFAULT_OPERATOR_EVENTS = 1_000_000
 SMALLEST_MAX_SIZE = 2 << 20
 
+# The exit status with which `write-cycle` tells the job that a profiler's cycle has no steps.
+EMPTY_CYCLE_STATUS = 4
+
 
 def split_list(text: str) -> list[str]:
     """Items between commas, full-width ones too."""
@@ -86,6 +89,7 @@ def _parse_kinds(text: str) -> frozenset[str]:
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "output": str,
     "ops": _parse_ops,
+    "profile": Steps.parse,
     "max_size": _parse_max_size,
     "fail_on": _parse_kinds,
 }
@@ -115,6 +119,7 @@ def read_option(name: str, given: object, environment: Mapping[str, str]) -> Any
 class Options:
     output: str | None = None
     ops: Literal["all", "none"] | Steps | None = None  # None: the first steps only
+    profile: Steps | None = None
     max_size: int = 2 << 30
     fail_on: frozenset[str] = frozenset()
 

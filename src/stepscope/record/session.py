@@ -17,20 +17,27 @@ from stepscope.log.notes import Gap, Source
 from stepscope.log.options import DEFAULT_OPERATOR_EVENTS, DEFAULT_OPERATOR_STEPS, Options, Steps
 from stepscope.log.user_code import is_user_file
 from stepscope.record import core, devices, ranks
+from stepscope.record.profiling import Cycle
+from stepscope.record.profiling_window import Window
 from stepscope.record.stepping import StepCounter
 
 _LARGEST_SEGMENT = 64 << 20
 
 
 class Session:
-    def __init__(self, run: Path, options: Options) -> None:
+    def __init__(self, run: Path, options: Options, *, for_cycle: bool = False) -> None:
         self.run = run.absolute()
         self.options = options
         self.core = core.load()
         self.steps = StepCounter(self.core)
+        self.for_cycle = for_cycle  # it lasts for one cycle of a profiler, and finds no leaks
+        self.cycle: Cycle | None = None
+        self._window: Window | None = None
+        self._postponed: tuple[int, int] | None = None  # the survey that a cycle kept waiting
+        self._allowance = DEFAULT_OPERATOR_EVENTS
         self._gaps: set[str] = set()
 
-    def start(self) -> None:
+    def start(self, *, device_memory: bool = True) -> None:
         import torch
 
         whole = self.core.install(
@@ -47,16 +54,29 @@ class Session:
         self.steps.attach()
         self.steps.listeners.append(self._switch_operators)
         self._switch_operators(1)
-        with self.guarded("Recording device memory"):
-            devices.attach(self.gap)
+        if device_memory:
+            with self.guarded("Recording device memory"):
+                devices.attach(self.gap)
         with self.guarded("Finding the rank"):
             ranks.watch()
+        if self.options.profile:
+            with self.guarded("Profiling"):
+                self._window = Window(self, self.options.profile)
+                self._window.attach()
 
     def stop(self) -> None:
+        self._postponed = None
+        with self.guarded("Profiling"):
+            if self._window:
+                self._window.finish()
+            if self.cycle:
+                self.cycle.end_step(partial=True)
+                self.cycle.close()
         devices.catch_up()
         if self.core.has_log():
-            with self.guarded("The search for holders"):
-                self._surveyor.final()
+            if not self.for_cycle:
+                with self.guarded("The search for holders"):
+                    self._surveyor.final()
             self._save_sources()
         self.core.stop()
         self.steps.detach()
@@ -68,6 +88,34 @@ class Session:
             self._gaps.add(text)
             self.core.note(Gap(text).to_json())
 
+    def warn(self, text: str) -> None:
+        """A gap that is also said at once where no report will follow."""
+        if self.for_cycle and text not in self._gaps:
+            print(f"stepscope: {text}", file=sys.stderr)
+        self.gap(text)
+
+    def enter_cycle(self, cycle: Cycle) -> None:
+        self.cycle = cycle
+        self.core.record_operators(-1)
+
+    def leave_cycle(self) -> None:
+        self.cycle = None
+        self._allowance //= 2  # what was left is unknown; this keeps the sum bounded
+        self.core.record_operators(self._operator_limit(self.steps.finished + 1))
+        postponed, self._postponed = self._postponed, None
+        if postponed:
+            self._survey(*postponed)
+
+    def cancel_window(self) -> None:
+        """The script's own profiler comes first: the job may need its files."""
+        window, self._window = self._window, None
+        if window:
+            window.cancel()
+            self.gap(
+                "Two profilers at once: the script uses stepscope.profiler, so --profile was "
+                "ignored from there on. Use one of them."
+            )
+
     @contextlib.contextmanager
     def guarded(self, activity: str) -> Iterator[None]:
         """A fault of ours becomes a note in the report, never an exception in the job."""
@@ -77,28 +125,41 @@ class Session:
             self.gap(f"{activity} failed ({type(error).__name__}: {error}).")
 
     def after_fork(self) -> None:
+        if self._window:
+            self._window.detach()
+        if self.cycle:
+            self.cycle.leave_to_parent()
+        self._window = self.cycle = self._postponed = None
         self._begin_surveys()
         if self.options.ops != "all":
             self.core.record_operators(0)  # a worker has no steps that would end the window
 
     def _begin_surveys(self) -> None:
+        if self.for_cycle:
+            return
         from stepscope.record.survey.surveyor import Surveyor  # needs torch
 
         self._surveyor = Surveyor(self.core)
         self.core.set_survey(self._survey)
 
     def _survey(self, stack: int, count: int) -> None:
+        if self.cycle:  # it would count as the job's own time
+            self._postponed = stack, count
+            return
         with self.guarded("The search for holders"):
             self._surveyor.on_milestone(stack, count)
 
     def _switch_operators(self, step: int) -> None:
         ops = self.options.ops
-        if isinstance(ops, Steps):
-            self.core.record_operators(-1 if step in ops else 0)
-        elif step == 1:
-            self.core.record_operators({"all": -1, "none": 0, None: DEFAULT_OPERATOR_EVENTS}[ops])
-        elif ops is None and step > DEFAULT_OPERATOR_STEPS:
-            self.core.record_operators(0)
+        # Within the default steps, setting the limit again would refill it.
+        if not self.cycle and (ops is not None or not 1 < step <= DEFAULT_OPERATOR_STEPS):
+            self.core.record_operators(self._operator_limit(step))
+
+    def _operator_limit(self, step: int) -> int:
+        ops = self.options.ops
+        if ops is None:
+            return self._allowance if step <= DEFAULT_OPERATOR_STEPS else 0
+        return -1 if ops == "all" or (isinstance(ops, Steps) and step in ops) else 0
 
     def _save_sources(self) -> None:
         for file, entry in list(linecache.cache.items()):
@@ -128,10 +189,12 @@ def current() -> Session | None:
     return _current
 
 
-def begin(run: Path, options: Options) -> Session:
+def begin(
+    run: Path, options: Options, *, for_cycle: bool = False, device_memory: bool = True
+) -> Session:
     global _current
-    session = Session(run, options)
-    session.start()
+    session = Session(run, options, for_cycle=for_cycle)
+    session.start(device_memory=device_memory)
     _current = session
     atexit.register(end)
     return session
@@ -154,6 +217,8 @@ def report_failure(run: Path, error: Exception) -> None:
 def _after_fork() -> None:
     if _current:
         _current.after_fork()
+        if _current.for_cycle:  # a worker would outlive the cycle, and its folder
+            end()
 
 
 os.register_at_fork(after_in_child=_after_fork)

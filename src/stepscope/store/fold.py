@@ -16,6 +16,7 @@ from stepscope.log.options import DEFAULT_OPERATOR_EVENTS
 from stepscope.store.clocks import write_steps
 from stepscope.store.fold_memory import MemoryFold
 from stepscope.store.fold_operators import OperatorFold
+from stepscope.store.fold_profile import NO_STEPS, write_profile_tables
 from stepscope.store.log_reader import Notes, Records, look_up, read_segments
 from stepscope.store.manifest import Manifest, Process, read_manifest, write_manifest
 from stepscope.store.stacks import write_stacks
@@ -41,16 +42,18 @@ def finish_run(folder: Path, exit_status: int | None) -> None:
     shutil.rmtree(folder / LOGS, ignore_errors=True)
 
 
-def fold_logs(run: Path, target: Path, manifest: Manifest) -> Manifest:
-    """Write the tables of `run`'s logs under `target`, and describe them."""
+def fold_logs(run: Path, target: Path, manifest: Manifest, pid: int | None = None) -> Manifest:
+    """Write the tables of `run`'s logs, or of one process's, under `target`, and describe them."""
     processes: list[Process] = []
     notes: list[str] = []
     for log in sorted(path for path in (run / LOGS).glob("*") if path.is_dir()):
+        if pid and Notes(log).first("identity").get("pid") != pid:
+            continue
         folder = f"{TABLES_FOLDER}/{log.name}"
         process = _fold_process(log, target / folder, manifest.cwd)
         process.folder = folder
         process.tables = sorted(file.stem for file in (target / folder).glob("*.parquet"))
-        if {"blocks", "marks", "refusals"} & {*process.tables}:
+        if {"blocks", "marks", "refusals", "timed_steps"} & {*process.tables}:
             processes.append(process)
         else:  # a launcher such as torchrun imports torch, and does nothing with it
             shutil.rmtree(target / folder)
@@ -64,6 +67,10 @@ def fold_logs(run: Path, target: Path, manifest: Manifest) -> Manifest:
             "Nothing was recorded: no process of the job made a torch tensor. "
             "Python's -I, -E and -S flags, and a PYTHONPATH that the job replaces, also prevent it."
         )
+    if any("timed_steps" in process.tables for process in processes):
+        # Launchers and workers have no steps, and were not meant.
+        for texts in [notes, *(process.notes for process in processes)]:
+            texts[:] = [text for text in texts if text != NO_STEPS]
     return msgspec.structs.replace(manifest, processes=processes, notes=notes)
 
 
@@ -91,6 +98,7 @@ def _fold_process(log: Path, folder: Path, cwd: str | None) -> Process:
         writer.add_rows("modules", ({"module": note["id"], **note} for note in notes.of["module"]))
         write_stacks(writer, notes.stacks(used_stacks, cwd), cwd)
     _describe(process, notes)
+    write_profile_tables(folder, notes, process)
     write_steps(folder, process.start_ns or 0)
     return process
 

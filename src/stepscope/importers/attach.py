@@ -1,0 +1,114 @@
+"""Adds the device's side, from the vendor's profiler, to the tables of a run that we recorded."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from stepscope.importers.opening import find_sources
+from stepscope.log.errors import StepscopeError
+from stepscope.log.folders import device_traces_folder
+from stepscope.store.manifest import Process, read_manifest, write_manifest
+from stepscope.store.nesting import innermost
+from stepscope.store.tables import Tables
+from stepscope.store.writer import TableWriter
+
+# Each table's columns for the thread and the moment of its call on the host.
+_CALLED_AT = {"device_tasks": ("launch_thread", "launch_ns"), "api_calls": ("thread", "start_ns")}
+_TABLES = (*_CALLED_AT, "task_counters")
+
+
+def attach_to_run(run: Path) -> None:
+    """For a run that has just been finished."""
+    manifest = read_manifest(run)
+    if [process for process in manifest.processes if attach(run, run, process)]:
+        write_manifest(run, manifest)
+
+
+def attach(run: Path, tables_root: Path, process: Process, since_ns: int = 0) -> bool:
+    """Extend `process` and its tables by the cycles begun since then. False if it has none."""
+    traces = device_traces_folder(run, process.host, process.pid)
+    cycles = sorted(path for path in traces.glob("*") if path.name.isdecimal())
+    cycles = [cycle for cycle in cycles if int(cycle.name) >= since_ns]
+    if not cycles or {*_TABLES} & {*process.tables}:
+        return False
+    folder = tables_root / process.folder
+    with TableWriter(folder) as writer:
+        merger = _Merger(Tables({0: folder}), writer)
+        for cycle in cycles:
+            try:
+                tasks = sum(merger.add(theirs) for theirs in _imported(cycle, process))
+                cause = None if tasks else "the vendor's profiler recorded no work on a device."
+            except (StepscopeError, OSError) as error:
+                cause = str(error)
+            if cause and (note := f"Device time is missing: {cause}") not in process.notes:
+                process.notes.append(note)
+    process.tables = sorted(file.stem for file in folder.glob("*.parquet"))
+    return True
+
+
+def _imported(cycle: Path, process: Process) -> Iterator[Tables]:
+    files = sorted(path for path in cycle.rglob("*") if path.is_file())
+    for importer, source in find_sources(files):
+        with tempfile.TemporaryDirectory(dir=cycle.parent) as scratch:
+            for loaded in importer.load(source, Path(scratch), lambda size: None):
+                tables = Tables({0: Path(scratch, loaded.folder)})
+                if tables.has("device_tasks"):
+                    process.notes += [note for note in loaded.notes if note not in process.notes]
+                    process.versions = loaded.versions | process.versions
+                yield tables
+
+
+class _Merger:
+    """Every cycle counts its ids from the start, so each is moved past the ones before."""
+
+    def __init__(self, ours: Tables, writer: TableWriter) -> None:
+        self._writer = writer
+        self._operators = ours.arrays(
+            """SELECT op, coalesce(thread, 0) AS thread, start_ns, end_ns
+            FROM operators WHERE end_ns IS NOT NULL"""
+        )
+        self._offsets = {"task": 0, "correlation": 0}
+
+    def add(self, theirs: Tables) -> int:
+        """Returns the number of device tasks."""
+        task, correlation = (f"{name} + {by} AS {name}" for name, by in self._offsets.items())
+        # A step is ours to give: the vendor's profiler was not told of any.
+        self._relink(theirs, "device_tasks", f"{task}, {correlation}, NULL::BIGINT AS step")
+        self._relink(theirs, "api_calls", correlation)
+        counters = theirs.arrow(f"SELECT * EXCLUDE (process) REPLACE ({task}) FROM task_counters")
+        self._writer.add_arrow("task_counters", counters)
+        self._offsets["task"] += theirs.value("SELECT max(task) + 1 FROM device_tasks") or 0
+        self._offsets["correlation"] += theirs.value(
+            """SELECT coalesce(max(correlation) + 1, 0) FROM (
+                SELECT correlation FROM device_tasks UNION ALL SELECT correlation FROM api_calls)"""
+        )
+        return int(theirs.value("SELECT count(*) FROM device_tasks"))
+
+    def _relink(self, theirs: Tables, table: str, replaced: str) -> None:
+        # torch_npu makes its calls from a queue's thread. Their own operator then says when the
+        # program asked for them.
+        thread, time = _CALLED_AT[table]
+        rows = theirs.arrow(
+            f"""WITH own AS (SELECT * EXCLUDE (process) REPLACE ({replaced}) FROM {table})
+            SELECT own.*, coalesce(caller.thread, own.{thread}, -1) AS at_thread,
+                coalesce(CASE WHEN caller.op IS NULL OR caller.thread = own.{thread}
+                    THEN own.{time} END,
+                    caller.start_ns + (caller.end_ns - caller.start_ns) // 2, 0) AS at_ns
+            FROM own LEFT JOIN operators caller ON own.op = caller.op ORDER BY own.start_ns"""
+        )
+        ours = self._operators
+        found = innermost(
+            ours["thread"],
+            ours["start_ns"],
+            ours["end_ns"],
+            rows["at_thread"].to_numpy(),
+            rows["at_ns"].to_numpy(),
+        )
+        op = pa.array(np.append(ours["op"], 0)[found], mask=found < 0)
+        rows = rows.drop_columns(["op", "at_thread", "at_ns"]).append_column("op", op)
+        self._writer.add_arrow(table, rows)

@@ -1,0 +1,94 @@
+"""`--profile STEPS`: opens and closes cycles as the job's steps go by."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from stepscope.log.notes import ProfileWindow
+from stepscope.log.options import Steps
+from stepscope.record import profiling_vendor
+from stepscope.record.profiling import Cycle
+from stepscope.record.profiling_calls import ModelCalls
+
+if TYPE_CHECKING:
+    from stepscope.record.session import Session
+
+
+class Window:
+    """Until the first step mark, calls of the model stand for steps.
+
+    That guess is withdrawn if a mark does come, as it does after accumulated gradients.
+    """
+
+    def __init__(self, session: Session, steps: Steps) -> None:
+        self._session, self._steps = session, steps
+        self._model_calls = ModelCalls(self._on_model_call)
+        self._calls = 0
+        self._marked = False
+        self._cycle: Cycle | None = None
+        self._guesses: list[Cycle] = []
+
+    def attach(self) -> None:
+        self._session.steps.listeners.append(self._on_mark)
+        self._model_calls.attach()
+        self._begin(1)
+
+    def detach(self) -> None:
+        self._model_calls.detach()
+        if self._on_mark in self._session.steps.listeners:
+            self._session.steps.listeners.remove(self._on_mark)
+
+    def cancel(self) -> None:
+        self.detach()
+        self._close()
+
+    def finish(self) -> None:
+        # What follows the last mark is no step, but the last call of the model is one.
+        if self._cycle and self._calls and not self._marked:
+            self._cycle.end_step(guessed=True, partial=True)
+        self.cancel()
+        if self._session.core.has_log():
+            reached = self._session.steps.finished if self._marked else self._calls
+            self._session.core.note(ProfileWindow(str(self._steps), reached).to_json())
+
+    def _on_model_call(self) -> None:
+        with self._session.guarded("Profiling"):
+            self._calls += 1
+            if self._calls == 1:  # step 1 begins here after all, not with the set-up
+                self._close()
+            elif self._cycle:
+                self._cycle.end_step(guessed=True)
+            self._begin(self._calls)
+            if self._calls > self._steps.last:
+                self._model_calls.detach()
+
+    def _on_mark(self, step: int) -> None:
+        with self._session.guarded("Profiling"):
+            if not self._marked:
+                self._marked = True
+                self._model_calls.detach()
+                if self._calls > 1:
+                    self._close()
+                    for cycle in self._guesses:
+                        cycle.discard_device_trace()
+            if self._cycle and self._cycle.step == step - 1:
+                self._cycle.end_step()
+            else:  # the first explicit mark has restarted an optimizer's count
+                self._close()
+            self._begin(step)
+
+    def _begin(self, step: int) -> None:
+        if step not in self._steps:
+            self._close()
+        elif not self._cycle:
+            device = profiling_vendor.find_device()
+            vendor = profiling_vendor.VendorSettings(device) if device else None
+            self._cycle = Cycle(self._session, vendor)
+            self._cycle.open(step)
+            if not self._marked:
+                self._guesses.append(self._cycle)
+
+    def _close(self) -> None:
+        cycle, self._cycle = self._cycle, None
+        if cycle:
+            cycle.close()

@@ -1,0 +1,88 @@
+"""The vendor's profiler beside ours. With no device, torch.profiler's CPU trace stands in."""
+
+import json
+
+import pytest
+from support import record_forked
+
+from stepscope.importers.attach import attach_to_run
+from stepscope.log.folders import device_traces_folder
+from stepscope.store.run import open_run
+
+pytestmark = pytest.mark.job
+
+AS_IF_ON_CUDA = """
+    import stepscope
+    from stepscope.record import profiling_vendor
+    profiling_vendor.find_device = lambda **_: "cuda"
+
+    def loop(steps):
+        for _ in range(steps):
+            torch.ones(600, 600) @ torch.ones(600, 600)
+            stepscope.step()
+"""
+
+
+def add_kernels(file):
+    """Gives each matrix product in a real trace the launch and kernel that a GPU's would have."""
+    trace = json.loads(file.read_text())
+    products = [event for event in trace["traceEvents"] if event.get("name") == "aten::mm"]
+    for number, product in enumerate(products, 1):
+        middle = product["ts"] + product["dur"] / 2
+        arguments = {"correlation": number, "device": 0, "stream": 7}
+        call = {**product, "ts": middle, "dur": 1, "args": arguments}
+        trace["traceEvents"] += [
+            {**call, "cat": "cuda_runtime", "name": "cudaLaunchKernel"},
+            {**call, "cat": "kernel", "name": "gemm", "pid": 0, "tid": 7, "ts": middle + 5},
+        ]
+    file.write_text(json.dumps(trace))
+
+
+def traces_of(job):
+    process = job.run.process
+    return sorted(device_traces_folder(job.folder, process.host, process.pid).glob("*/*.json"))
+
+
+def test_kernels_of_every_cycle_are_linked_to_our_operators(tmp_path):
+    job = record_forked(tmp_path, AS_IF_ON_CUDA + "    loop(6)", profile="2-3,5")
+    for file in traces_of(job):
+        add_kernels(file)
+
+    attach_to_run(job.folder)
+    attach_to_run(job.folder)  # adds nothing twice
+
+    rows = open_run(job.folder).rows(
+        """SELECT s.step, o.name, a.op = t.op AS agree, t.task
+        FROM device_tasks t JOIN operators o USING (op) JOIN api_calls a USING (correlation)
+        JOIN timed_steps s ON t.launch_ns BETWEEN s.start_ns AND s.end_ns ORDER BY 1"""
+    )
+    assert [row[:3] for row in rows] == [(step, "aten::mm", True) for step in (2, 3, 5)]
+    assert len({row.task for row in rows}) == 3
+
+
+def test_trace_with_no_device_work_leaves_a_note(tmp_path):
+    job = record_forked(tmp_path, AS_IF_ON_CUDA + "    loop(3)", profile="2")
+    assert len(traces_of(job)) == 1
+
+    attach_to_run(job.folder)
+
+    assert "Device time is missing" in " ".join(open_run(job.folder).process.notes)
+
+
+@pytest.mark.parametrize(
+    ("before", "warmup"), [(0, 0), (0, 1), (2, 0)], ids=["running", "warming-up", "started-later"]
+)
+def test_the_jobs_own_profiler_is_left_whole(tmp_path, before, warmup):
+    source = f"""
+    loop({before})
+    every = torch.profiler.schedule(wait=0, warmup={warmup}, active=2, repeat=1)
+    with torch.profiler.profile(schedule=every) as theirs:
+        for _ in range({warmup} + 2):
+            loop(1)
+            theirs.step()
+    print(sum(event.name == "aten::mm" for event in theirs.events()))
+    """
+    job = record_forked(tmp_path, AS_IF_ON_CUDA + source, profile="2-3")
+
+    assert job.stdout.split() == ["2"]
+    assert "Two profilers at once" in " ".join(job.report["notes"])
