@@ -36,6 +36,10 @@ def test_a_pause_no_longer_than_its_rhythm_is_not_a_plateau():
     assert floor_growth(np.repeat(np.arange(7), 10) * 50).bytes_per_step == 5
 
 
+def test_a_window_that_fills_late_has_still_levelled_off():
+    assert floor_growth(np.array([0, *[1] * 50, *range(2, 12), *[11] * 10])) is None
+
+
 def test_garbage_counts_only_when_it_piles_up():
     born, sizes = np.arange(20), np.full(20, 100)
 

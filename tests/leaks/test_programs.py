@@ -109,6 +109,51 @@ LEAKS = {
         thread.start()
         thread.join()
     """),
+    "comprehension_in_each_request": (96 * KiB, "audit", """
+        audit = []
+        with torch.no_grad():
+            for request in range(20):
+                x = torch.randn(64, 32)
+                votes = [net(x) for _ in range(3)]  # culprit
+                audit.append(votes)
+    """),
+    "serving_before_a_summary": (32 * KiB, "audit", """
+        audit = []
+        with torch.no_grad():
+            for request in range(40):
+                audit.append(net(torch.randn(64, 32)))  # culprit
+        for _ in range(6):
+            torch.randn(8, 8).sum().item()
+    """),
+    "context_kept_across_generate_calls": (32 * KiB, "context", """
+        class Bot:
+            context = torch.zeros(0, 128)
+            @torch.no_grad()
+            def generate(self, x):
+                self.context = torch.cat([self.context, net(x)])  # culprit
+        def main():
+            bot = Bot()
+            for request in range(24):
+                bot.generate(torch.randn(64, 32))
+        main()
+    """),
+    "begins_late": (32 * KiB, "tail", """
+        tail = []
+        for step in range(120):
+            train(1)
+            sample = torch.randn(64, 128)  # culprit
+            if step > 100:
+                tail.append(sample)
+    """),
+    "one_output_survives_each_epoch": (32 * KiB / 5, "examples", """
+        examples = []
+        for epoch in range(12):
+            outputs = []
+            for _ in range(5):
+                train(1)
+                outputs.append(torch.randn(64, 128))  # culprit
+            examples.append(outputs[0])
+    """),
 }  # fmt: skip
 
 HEALTHY = {
@@ -180,6 +225,45 @@ HEALTHY = {
                 for token in range(12):
                     past = torch.cat([past, net(torch.randn(64, 1, 32))], 1)
     """,
+    "outputs_joined_by_a_final_evaluation": """
+        train(10)
+        @torch.no_grad()
+        def evaluate():
+            outputs = []
+            for _ in range(20):
+                outputs.append(net(torch.randn(64, 32)))
+            return torch.cat(outputs).mean().item()
+        evaluate()
+    """,
+    "one_call_that_decodes": """
+        @torch.no_grad()
+        def greedy_decode():
+            past = torch.zeros(64, 0, 128)
+            for token in range(24):
+                past = torch.cat([past, net(torch.randn(64, 1, 32))], 1)
+        greedy_decode()
+    """,
+    "layers_unfrozen_one_by_one": """
+        deep = nn.Sequential(*[nn.Linear(128, 128) for _ in range(8)]).requires_grad_(False)
+        opt = torch.optim.Adam(deep.parameters())
+        for layer in reversed(deep):
+            layer.requires_grad_(True)
+            for _ in range(4):
+                deep(torch.randn(64, 128)).mean().backward()
+                opt.step()
+                opt.zero_grad()
+    """,
+    "history_of_lbfgs": """
+        opt = torch.optim.LBFGS(net.parameters(), max_iter=2, lr=0.1)
+        x, y = torch.randn(256, 32), torch.randn(256, 128)
+        def closure():
+            opt.zero_grad()
+            loss = (net(x) - y).square().sum()
+            loss.backward()
+            return loss
+        for _ in range(15):
+            opt.step(closure)
+    """,
     "a_new_model_for_each_fold": """
         for fold in range(8):
             net = nn.Sequential(nn.Linear(32, 256), nn.Linear(256, 128))
@@ -241,8 +325,27 @@ def test_graphs_that_grow_on_the_host_heap_only(tmp_path, ops):
     assert "7 more nodes a step" in leak["details"]["why"]
 
 
-def test_short_run_says_that_it_cannot_tell(tmp_path):
-    job = record_program(tmp_path, "train(3)")
+def test_generate_may_return_its_cache_and_scores(tmp_path):
+    pytest.importorskip("transformers")
+    job = record_program(
+        tmp_path,
+        """
+        from transformers import GPT2Config, GPT2LMHeadModel
+        model = GPT2LMHeadModel(GPT2Config(vocab_size=500, n_embd=64, n_layer=2, n_head=2)).eval()
+        out = model.generate(
+            torch.randint(500, (8, 8)), max_new_tokens=30, pad_token_id=0,
+            output_scores=True, return_dict_in_generate=True,
+        )
+        """,
+    )
+
+    assert job.report["processes"][0]["steps"] > 20
+    assert job.findings("leak") == []
+
+
+@pytest.mark.parametrize("loading", ["", "data = [torch.randn(64, 128) for _ in range(50)]\n"])
+def test_short_run_says_that_it_cannot_tell(tmp_path, loading):
+    job = record_program(tmp_path, loading + "train(3)")
 
     assert job.findings("leak") == []
     assert any("Too few steps" in note and "3 steps" in note for note in job.report["notes"])

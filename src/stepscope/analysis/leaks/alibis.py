@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+import numpy as np
+
 from stepscope.analysis.leaks.loops import Loop
 from stepscope.analysis.leaks.suspects import OF_SITE, Suspect
 from stepscope.store.run import Run
@@ -13,17 +15,71 @@ ACCIDENTS = ("graph", "view", "exception", "cycle", "hook")
 
 _COMPREHENSION = re.compile(r"[\[({].*\bfor\b.+\bin\b")
 _APPENDING = re.compile(r"\b(cat|concat\w*|[hv]stack|resize_)\(")
+_DECODING = "regexp_matches(function, 'generate|decode($|_)')"
 
 
-def has_alibi(run: Run, suspect: Suspect, loops: list[Loop]) -> bool:
+def has_alibi(run: Run, suspect: Suspect, loops: list[Loop], suspects: list[Suspect]) -> bool:
     growth, holder = suspect.site.growth, suspect.holder
     if growth.sawtooth:
         return not (holder and holder.cause == "cycle") and _collected_on_request(run, suspect)
     if growth.replaced and _follows_the_input(run, suspect):
         return True
-    if _used_up(run, suspect):
+    if _used_up(run, suspect) or _is_bounded_state(run, suspect, suspects):
         return True
-    return suspect.cause not in ACCIDENTS and _is_preparation(suspect, loops)
+    return suspect.cause not in ACCIDENTS and _is_preparation(run, suspect, loops)
+
+
+def is_gathered(run: Run, suspect: Suspect) -> bool:
+    """An evaluation that collects its outputs, joins them after its loop, and drops the pieces."""
+    loop, growth = suspect.site.loop, suspect.site.growth
+    if loop.marked or growth.replaced or suspect.cause in ACCIDENTS:
+        return False
+    return bool(
+        run.value(
+            f"""SELECT count(*) FROM blocks JOIN stacks USING (stack)
+            WHERE depth = 0 AND regexp_matches(code, '\\b(cat|concat\\w*|[hv]?stack)\\(')
+                AND size_bytes >= $total AND alloc_ns >= $end AND alloc_ns < (
+                    SELECT if(count(*) = count(free_ns), max(free_ns), NULL) FROM blocks
+                    WHERE {OF_SITE} AND alloc_ns <= $end)""",
+            total=growth.total_bytes,
+            end=loop.end_ns,
+            **suspect.where,
+        )
+    )
+
+
+def _is_bounded_state(run: Run, suspect: Suspect, suspects: list[Suspect]) -> bool:
+    """One of torch's optimizers fills its state late: for unfrozen layers, or L-BFGS's history.
+
+    The model bounds that state, unless parameters pile up too.
+    """
+
+    def is_state(other: Suspect) -> bool:
+        optimizer, state, _ = (other.holder.path if other.holder else "").partition(".state[")
+        if not state or "[*]" in optimizer:
+            return False
+        return _has_frame(run, other, "file LIKE '%torch/optim/%'")
+
+    return suspect.cause == "parameter" and all(
+        is_state(other) for other in suspects if other.cause == "parameter"
+    )
+
+
+def _has_frame(run: Run, suspect: Suspect, condition: str) -> bool:
+    query = f"SELECT count(*) FROM stacks WHERE stack = $stack AND {condition}"
+    return bool(run.value(query, stack=suspect.site.stack))
+
+
+def _loop_is_inside(run: Run, loop: Loop, condition: str, **parameters: object) -> bool:
+    """Whether the loop runs within a frame that meets `condition`, rather than around it."""
+    outside = run.arrays(
+        f"""SELECT alloc_ns FROM blocks WHERE alloc_ns BETWEEN $start AND $end
+        AND stack NOT IN (SELECT stack FROM stacks WHERE {condition})""",
+        start=int(loop.starts[0]),
+        end=loop.end_ns,
+        **parameters,
+    )["alloc_ns"]
+    return 2 * len(np.unique(loop.index_of(outside))) < len(loop)
 
 
 def _collected_on_request(run: Run, suspect: Suspect) -> bool:
@@ -85,37 +141,58 @@ def _used_up(run: Run, suspect: Suspect) -> bool:
     )[0]
     if 2 * after.in_backward > after.kept:
         return True
-    if loop.marked or after.freed < after.kept:
+    if loop.marked:
         return False
-    if holder and holder.in_library and holder.scope:
-        # A library's own loop, unless it only schedules the user's code, as asyncio does.
-        return bool(
-            run.value(
-                """SELECT min(depth) FILTER (is_user) > min(depth) FILTER (function = $function)
-                FROM stacks WHERE stack = $stack""",
-                function=holder.scope.rpartition(".")[2],
-                stack=suspect.site.stack,
-            )
-        )
-    return (suspect.site.growth.replaced or not holder) and bool(
-        run.value(
-            "SELECT count(*) FROM stacks WHERE stack = $stack AND function LIKE '%generate%'",
+    decoding = _has_frame(run, suspect, _DECODING) and _loop_is_inside(run, loop, _DECODING)
+    if after.freed < after.kept:
+        # A library's generate() may return its cache and scores.
+        return decoding and bool(holder and holder.in_library and holder.scope)
+    if decoding and (suspect.site.growth.replaced or not holder or holder.in_library):
+        return True
+    # A library's own loop, unless it only schedules the user's code, as asyncio does.
+    return bool(
+        holder
+        and holder.in_library
+        and holder.scope
+        and run.value(
+            """SELECT min(depth) FILTER (is_user) > min(depth) FILTER (function = $function)
+            FROM stacks WHERE stack = $stack""",
+            function=holder.scope.rpartition(".")[2],
             stack=suspect.site.stack,
         )
     )
 
 
-def _is_preparation(suspect: Suspect, loops: list[Loop]) -> bool:
+def _is_preparation(run: Run, suspect: Suspect, loops: list[Loop]) -> bool:
     """Loading a data set, or computing features for the loop that follows, grows by design."""
-    loop = suspect.site.loop
+    loop, line = suspect.site.loop, suspect.line
     if loop.marked:
         return False
     if suspect.cause == "parameter" and not loop.is_main:
         return True
-    if _COMPREHENSION.search(suspect.line.code or ""):
+    if _COMPREHENSION.search(line.code or "") and _loop_is_inside(
+        run, loop, "line = $line AND code = $code", line=line.line, code=line.code
+    ):
         return True
     return any(
-        other.starts[-1] > loop.end_ns and other.starts[0] > loop.starts[len(loop) // 2]
+        other.starts[-1] > loop.end_ns
+        and other.starts[0] > loop.starts[len(loop) // 2]
+        and _could_consume(run, other, suspect)
         for other in loops
         if other.marked or other.is_main or len(other) >= 5
+    )
+
+
+def _could_consume(run: Run, later: Loop, suspect: Suspect) -> bool:
+    """A loop that only prints a summary is not what a model's outputs were kept for."""
+    if later.marked or not _has_frame(run, suspect, "function = '_wrapped_call_impl'"):
+        return True
+    return bool(
+        run.value(
+            """SELECT count(module) > 0 OR 4 * sum(size_bytes) >= $total
+            FROM blocks WHERE alloc_ns BETWEEN $start AND $end""",
+            total=suspect.site.growth.total_bytes,
+            start=int(later.starts[0]),
+            end=later.end_ns,
+        )
     )

@@ -53,6 +53,7 @@ def floor_growth(lowest: Ints, fewest_rises: int = FEWEST_RISES) -> Growth | Non
     rises = np.flatnonzero(np.diff(floor) > 0) + 1
     if len(rises) < fewest_rises:
         return None
+    rises = _from_the_onset(floor, rises, fewest_rises)
     first, last, end = int(rises[0]), int(rises[-1]), len(floor) - 1
     # The first rise may hold set-up, so the rate is measured from there.
     gained = int(floor[last] - floor[first])
@@ -62,7 +63,30 @@ def floor_growth(lowest: Ints, fewest_rises: int = FEWEST_RISES) -> Growth | Non
     slowing = 3 * (floor[end] - floor[middle]) < floor[middle] - floor[first]
     if stopped or slowing or gained <= 2 * most_released:
         return None
-    return Growth(gained / (last - first), first, last, int(floor[last] - floor[0]))
+    rate = _rate_between_releases(lowest, floor, first) or gained / (last - first)
+    return Growth(rate, first, last, int(floor[last] - floor[0]))
+
+
+def _from_the_onset(floor: Ints, rises: Ints, fewest_rises: int) -> Ints:
+    """Growth that begins late is judged without the loop's first variables and the wait since."""
+    gaps = np.diff(rises)
+    if not len(gaps):
+        return rises
+    wait = int(gaps.argmax())
+    later = rises[wait + 1 :]
+    if len(later) < max(fewest_rises, 2) or gaps[wait] <= 4 * np.diff(later).max():
+        return rises
+    is_slight = 4 * (floor[rises[wait]] - floor[rises[0]]) <= floor[-1] - floor[rises[0]]
+    return later if is_slight else rises
+
+
+def _rate_between_releases(lowest: Ints, floor: Ints, first: int) -> float:
+    """Where each epoch frees a part, the last one's is still there and would count as growth."""
+    troughs = np.flatnonzero((np.diff(lowest) < 0) & (lowest == floor)[1:]) + 1
+    troughs = troughs[troughs >= first]
+    if len(troughs) < 3 or 2 * (troughs[-1] - troughs[0]) < len(floor) - first:
+        return 0.0
+    return float((floor[troughs[-1]] - floor[troughs[0]]) / (troughs[-1] - troughs[0]))
 
 
 def sawtooth_growth(born: Ints, collected: Ints, sizes: Ints) -> Growth | None:

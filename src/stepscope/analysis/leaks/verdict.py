@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from stepscope.analysis.findings import Finding, Verdict
 from stepscope.analysis.leaks import advice
-from stepscope.analysis.leaks.alibis import ACCIDENTS, has_alibi
+from stepscope.analysis.leaks.alibis import ACCIDENTS, has_alibi, is_gathered
 from stepscope.analysis.leaks.graphs import GrowingGraph, growing_graphs
 from stepscope.analysis.leaks.growth import FEWEST_RISES, GrowingSite, growing_sites
 from stepscope.analysis.leaks.loops import Loop, loops_of
@@ -25,10 +25,6 @@ def find_leaks(run: Run) -> Verdict:
         return verdict
     loops = loops_of(run)
     long_loops = [loop for loop in loops if len(loop) > FEWEST_RISES]
-    if not long_loops:
-        if not run.process.is_worker:
-            verdict.notes.append(_too_few_steps(loops))
-        return verdict
 
     sites: dict[tuple[str, int | None], GrowingSite] = {}
     for loop in long_loops:
@@ -36,7 +32,7 @@ def find_leaks(run: Run) -> Verdict:
             if loop.is_main or not _belongs_to(run, site, loops[0]):
                 sites.setdefault((site.device, site.stack), site)
     suspects = [examine(run, site) for site in sites.values()]
-    cleared = [suspect for suspect in suspects if has_alibi(run, suspect, loops)]
+    cleared = [suspect for suspect in suspects if has_alibi(run, suspect, loops, suspects)]
     graphs = {(g.latest.owner, g.latest.scope): g for g in growing_graphs(run, long_loops)}
     for suspect in cleared:
         if suspect.holder:
@@ -54,6 +50,10 @@ def find_leaks(run: Run) -> Verdict:
     for graph in graphs.values():
         if graph.latest.bound is None and graph.bytes_per_step >= _SMALLEST_ACCIDENT_RATE:
             verdict.findings.append(_graph_finding(run, graph))
+    # A long loop that loads the data says nothing about a short one that trains.
+    is_short = not any(loop.is_main for loop in long_loops)
+    if is_short and not verdict.findings and not run.process.is_worker:
+        verdict.notes.append(_too_few_steps(loops))
     return verdict
 
 
@@ -87,6 +87,8 @@ def _judge_tensors(run: Run, group: list[Suspect], rate: float, verdict: Verdict
         verdict.notes.append(f"{growing}, but will stop at {top.holder.bound:,} items.")
     elif rate < smallest_rate and total < _SMALLEST_TOTAL:
         verdict.notes.append(f"{growing}: too little to call a leak.")
+    elif is_gathered(run, top):
+        verdict.notes.append(f"{growing}, until it is joined into one tensor and freed.")
     else:
         verdict.findings.append(_tensor_finding(run, group, rate, total))
 

@@ -123,7 +123,13 @@ class Surveyor:
 
     def _answer(self, site: Site, holders: list[Holder], final: bool) -> None:
         best, earlier = holders[0], site.answer
-        if final and earlier is not None and best.owner != earlier.owner:
+        # At exit the locals are gone, so only a global can be outvoted.
+        if (
+            final
+            and earlier is not None
+            and best.owner != earlier.owner
+            and (earlier.scope or best.blocks <= earlier.blocks)
+        ):
             return
         for holder in holders:
             self._core.note(holder.to_json())

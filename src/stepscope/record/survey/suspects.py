@@ -23,6 +23,7 @@ class Site:
     highs: int = 0
     rises: int = 0  # surveys at which it had grown
     rose: bool = False  # at the latest one
+    leapt: bool = False  # by many blocks at once, as a leak that began since the last survey does
     size_searched: int = 0
     misses: int = 0  # searches in a row that did not explain it
     wide_at_misses: int = 2
@@ -68,6 +69,7 @@ class Suspects:
             )
             site.rose = highs >= 3 and climbing and size > site.size
             site.rises += site.rose
+            site.leapt = site.allocations > 0 and blocks >= site.blocks + 5
             site.blocks, site.size, site.allocations, site.highs = blocks, size, allocations, highs
             if site.rose and site.rises >= 2:
                 growing.append(site)
@@ -79,7 +81,9 @@ class Suspects:
             site
             for sites in self._sites.values()
             for site in sites.values()
-            if site.rose and site.rises >= 2 and (site.size > site.size_searched or site.misses)
+            if site.rose
+            and (site.rises >= 2 or site.leapt)
+            and (site.size > site.size_searched or site.misses)
         ]
 
 
