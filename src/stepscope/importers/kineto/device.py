@@ -9,9 +9,7 @@ import pyarrow as pa
 
 from stepscope.importers.kineto.events import Columns, Gatherer, look_up, nullable, pick
 from stepscope.importers.kineto.host import slices
-from stepscope.importers.kineto.stacks import Stacks
 from stepscope.store.nesting import innermost
-from stepscope.store.schema import TABLES
 from stepscope.store.tables import Ints
 from stepscope.store.writer import TableWriter
 
@@ -26,7 +24,6 @@ def write_device(
     calls: Columns,
     tasks: Columns,
     ops: Columns,
-    stacks: Stacks,
 ) -> None:
     calls["op"] = _callers(calls, ops)
     launches = look_up(calls["correlation"], tasks["correlation"])
@@ -34,10 +31,6 @@ def write_device(
     # A copy into pageable memory returns only when it is done, whatever the call is named.
     blocking = gathered.names["tasks"].where(tasks["name"], lambda name: "-> Pageable" in name)
     waits[launches[blocking & (launches >= 0)]] = True
-    stack = np.full(len(waits), -1)
-    stack[waits] = stacks.at(
-        calls["thread"][waits], calls["start"][waits], pick(ops["stack"], calls["op"][waits])
-    )
     for rows in slices(len(waits)):
         writer.add(
             "api_calls",
@@ -49,7 +42,6 @@ def write_device(
             correlation=nullable(calls["correlation"][rows]),
             op=nullable(calls["op"][rows]),
             waits=waits[rows],
-            **({"stack": nullable(stack[rows])} if "stack" in TABLES["api_calls"].columns else {}),
         )
     _write_tasks(writer, gathered, tasks, calls, launches, ops)
 

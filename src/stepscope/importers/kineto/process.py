@@ -48,7 +48,7 @@ def import_trace(path: Path, folder: Path, advance: Advance) -> Process:
         ops = write_steps(writer, gathered, events)
         write_operators(writer, gathered, ops, stacks)
         write_spans(writer, gathered, python)
-        write_device(writer, gathered, calls, tasks, ops, stacks)
+        write_device(writer, gathered, calls, tasks, ops)
         memory = Memory(writer, gathered, ops, stacks)
         notes += memory.write(changes, start_ns)
         memory.write_refusals(refusals)
