@@ -171,6 +171,11 @@ def read_csv(path: Path, is_header: Callable[[Set[str]], bool], notes: list[str]
         raise StepscopeError(f"{path} is damaged ({str(error)[:80]}). {_RESAVE}") from None
     if len(uneven) == 1 and text.rstrip().endswith(uneven[0].rstrip()):
         notes.append(f"{path.name} is cut off: its last row is incomplete and was left out.")
+    elif 0 < len(uneven) <= cells.num_rows // 10:
+        notes.append(
+            f"{path.name}: rows that do not have the header's {len(names)} cells were left out "
+            f"({len(uneven)}), such as {uneven[0][:60]!r}."
+        )
     elif uneven:
         raise StepscopeError(
             f"{path} is damaged: the row {uneven[0][:60]!r} does not have the header's "

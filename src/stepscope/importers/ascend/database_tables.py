@@ -115,6 +115,12 @@ def _stage_operators(database: Database, staging: Staging) -> None:
         WHERE coalesce({number("type")} = {_OPERATOR}, {text("name")} NOT LIKE '__queue%')"""
     for rows in database.batches(query):
         staging.add_rows("ranges", [(*row[:5], stacks.get(row[5]), *row[6:]) for row in rows])
+    # Some releases store each of these two columns under the other's name.
+    staging.sql.execute(
+        """UPDATE ranges SET input_shapes = input_types, input_types = input_shapes
+        WHERE regexp_matches(input_shapes, '[A-Za-z]')
+            AND NOT regexp_matches(coalesce(input_types, ''), '[A-Za-z]')"""
+    )
 
 
 def _device(database: Database, table: str) -> dict[str, str]:

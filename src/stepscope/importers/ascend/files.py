@@ -37,6 +37,7 @@ _VENDOR_NAME = re.compile(
 )
 _EXPORT_TIME = re.compile(r"_\d{14,17}(?=\.|_slice_)")
 _SLICE = re.compile(r"_slice_\d+")
+_TIMELINE = re.compile(r"msprof(_\d+|_slice)*\.json")
 _OUTPUT_FOLDERS = ("ASCEND_PROFILER_OUTPUT", "mindstudio_profiler_output")
 _TRACE_MARKS = re.compile(rb'"(Ascend Hardware|torch_to_npu|Task Type|AscendCL@\w+|Node@launch)"')
 _TEXT_TIME = re.compile(rb'"ts"\s*:\s*"\d')
@@ -89,7 +90,10 @@ def group(candidates: Sequence[Candidate]) -> list[Source]:
     described = {path.parent for path, kind in kinds.items() if kind == "info"}
     homes = {path: _home(path, described) for path, kind in kinds.items() if kind != "info"}
     frameworks = described | {
-        home for path, home in homes.items() if path.parent.name == _OUTPUT_FOLDERS[0]
+        home
+        for path, home in homes.items()
+        if path.parent.name == _OUTPUT_FOLDERS[0]
+        or path.name in ("trace_view.json", "kernel_details.csv")
     }
     members: dict[Path, list[Path]] = defaultdict(list)
     sources = []
@@ -125,11 +129,12 @@ def _split(home: Path, paths: list[Path], kinds: dict[Path, str]) -> list[Source
     together: list[Path] = []
     apart: list[list[Path]] = []
     for (kind, _), named in series.items():
-        usual = [n for n in named if _VENDOR_NAME.fullmatch(n.name) or n.name == "msprof.json"]
+        usual = [name for name in named if _VENDOR_NAME.fullmatch(name.name)]
+        has_timeline = any(_TIMELINE.fullmatch(name.name) for name in named)
         for name, files in named.items():
-            if len(named) == 1 or kind == "unreadable" or usual == [name]:
+            if len(named) == 1 or kind == "unreadable" or usual == [name] or has_timeline:
                 together += files
-            elif not (usual and is_from_msprof(files[0])):  # msprof_tx repeats part of msprof
+            else:
                 apart.append(files)
     sources = [Source(files[0], tuple(files)) for files in apart]
     if together:
@@ -143,7 +148,10 @@ def by_kind(source: Source) -> dict[str, list[Path]]:
     found: dict[str, dict[str, Path]] = defaultdict(dict)
     for path in sorted(source.files):
         found[kind_of(Candidate(path)) or "unreadable"][_EXPORT_TIME.sub("", str(path))] = path
-    return {
-        kind: [path for path in paths.values() if not is_from_msprof(path)] or list(paths.values())
-        for kind, paths in found.items()
-    }
+    return {kind: _preferred(list(paths.values())) for kind, paths in found.items()}
+
+
+def _preferred(paths: list[Path]) -> list[Path]:
+    own = [path for path in paths if not is_from_msprof(path)]
+    # msprof's other traces, such as msprof_tx, repeat parts of its timeline.
+    return own or [path for path in paths if _TIMELINE.fullmatch(path.name)] or paths

@@ -10,13 +10,14 @@ from stepscope.store.writer import TableWriter
 _CORES = "('AI_CORE', 'AI_VECTOR_CORE', 'AI_CPU', 'MIX_AIC', 'MIX_AIV', 'DSA', 'DSA_SQE', 'DVPP')"
 
 # Without flows, connection ids lead from a task to the call that launched it. A collective's
-# sub-tasks share its id, and are left out so that its time is not charged twice.
+# sub-tasks share its id and would be charged twice; they and events get none, as with flows.
 _LAUNCH_BY_CONNECTION = """
 UPDATE events SET launch_ns = c.launch_ns, launch_thread = c.launch_thread
 FROM (SELECT correlation, min(launch_ns) AS launch_ns,
              arg_min(launch_thread, launch_ns) AS launch_thread
       FROM traced_calls GROUP BY correlation) c
-WHERE events.correlation = c.correlation AND c.launch_ns <= events.end_ns AND (is_collective
+WHERE events.correlation = c.correlation
+    AND (name ILIKE 'memcpy%' OR NOT regexp_full_match(name, '[A-Z]+(_[A-Z]+)+')) AND (is_collective
     OR events.correlation NOT IN (SELECT coalesce(correlation, -1) FROM events WHERE is_collective))
 """
 
@@ -79,8 +80,9 @@ SELECT row_number() OVER (ORDER BY start_ns, kernel, end_ns, stream) - 1 AS task
     -- Without a row, a kernel's name holds its type: aclnnMm_MatMulCommon_MatMulV2, Conv2D3.
     CASE WHEN kernel IS NOT NULL OR NOT is_kernel THEN type
          WHEN is_collective THEN regexp_replace(name, '__.*', '_')
-         WHEN name LIKE 'aclnn%' THEN regexp_replace(name, '.*_', '')
-         ELSE regexp_replace(regexp_replace(name, '^trans_|.*/', ''), '(V\d)\d*$|(_|-op)?\d+$', '\1')
+         WHEN name LIKE 'aclnn%' OR name LIKE '%_MemSet' THEN regexp_replace(name, '.*_', '')
+         ELSE regexp_replace(regexp_replace(name, '^trans_|.*/', ''),
+                             '(V\d)\d*$|(_|-op)?\d+$', '\1')
     END AS type,
     CASE WHEN kernel IS NOT NULL OR NOT is_kernel THEN core
          WHEN is_collective THEN 'COMMUNICATION'
