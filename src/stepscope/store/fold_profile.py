@@ -53,7 +53,8 @@ def _explain_window(window: dict[str, Any], timed: set[int]) -> list[str]:
         outcome = "Only some steps were profiled" if timed else "Nothing was profiled"
         return [
             f"{outcome}: --profile {asked} asks for step {asked.last}, and the job ended after "
-            f"{count_of(reached, 'step')}. Choose earlier steps."
+            f"{count_of(reached, 'step')}. Choose earlier steps, or, if that count is wrong, "
+            "call stepscope.step() at the end of each step."
         ]
     if 1 in asked and 1 not in timed:
         return ["Step 1 was not profiled: its calls of the model were at first taken for steps."]
