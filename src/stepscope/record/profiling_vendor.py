@@ -68,8 +68,6 @@ class DeviceTrace:
         self.disown()
         if profiler is not None:
             with self._harmlessly():
-                if self._settings.device == "npu":  # or it warns of a schedule that it never had
-                    profiler.current_action = type(profiler.current_action).RECORD_AND_SAVE
                 profiler.stop()
 
     def disown(self) -> None:
