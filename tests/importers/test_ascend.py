@@ -157,7 +157,7 @@ def test_an_exported_cpu_profile(tmp_path):
 def test_memory(tmp_path):
     files = {
         "a.csv": "Name,Size(KB),Allocation Time(us),Release Time(us),Device Type\n"
-        "aten::empty,0.5,10,,CUDA:1\ncann::Add,2,11,12,NPU:1\n,-1,,13,NPU:1\n",
+        "aten::empty,0.5,10,,CUDA:1\ncann::Add,2,11,12,NPU:1\n,-1,,13,NPU:1\nTotal,1.5,,,\n",
         "b.csv": "Component,Timestamp(us),Total Allocated(MB),Total Reserved(MB),Device Type\n"
         "APP,12,,2,NPU:1\nMindSpore+GE,11,0.5,1,NPU:1\n",
     }

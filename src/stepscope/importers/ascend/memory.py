@@ -61,14 +61,16 @@ def add_pool_totals(writer: TableWriter, columns: dict[str, Any]) -> None:
 
 
 def block_columns(sheet: Sheet, device: str) -> dict[str, Any]:
+    # A row with neither time, such as a spreadsheet's total, is no block.
+    times = pc.coalesce(sheet.text("Allocation Time(us)"), sheet.text("Release Time(us)"))
+    sheet = sheet.where(pc.is_valid(times))
     allocated = nanoseconds(sheet, "Allocation Time(us)")
     freed = nanoseconds(sheet, "Release Time(us)")
     if not sheet.has("Release Time(us)"):  # msprof gives only the duration
         freed = pc.add(allocated, nanoseconds(sheet, "Duration(us)"))
-    names = sheet.text("Name")
     return {
         "device": devices(sheet, device),
-        "operator": names,
+        "operator": sheet.text("Name"),
         "size_bytes": size(sheet, "Size"),
         "stream": sheet.integers("Stream Ptr"),
         "alloc_ns": allocated,
