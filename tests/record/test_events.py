@@ -190,3 +190,20 @@ def test_old_segments_are_dropped_and_the_leak_is_still_found(tmp_path):
     assert live == [(4000 + 2000 * 8192,)]
     (leak,) = job.findings("leak")
     assert (leak["bytes"], leak["line"], leak["holder"]) == (8192, job.line(), "kept[*]")
+
+
+def test_steps_of_optimizers_that_follow_one_another_add_up(tmp_path):
+    job = record_forked(
+        tmp_path,
+        """
+        def trial():
+            optimizer = torch.optim.SGD([torch.ones(2, requires_grad=True)], lr=0.1)
+            for _ in range(6):
+                optimizer.step()
+        for _ in range(8):
+            trial()
+        """,
+    )
+
+    assert job.rows("SELECT count(*), count(DISTINCT optimizer) FROM marks") == [(48, 8)]
+    assert job.report["processes"][0]["steps"] == 48

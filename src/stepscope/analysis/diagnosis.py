@@ -36,14 +36,14 @@ class Diagnosis:
     notes: list[str]
 
 
-def diagnose(run: Run) -> Diagnosis:
+def diagnose(run: Run, asked: frozenset[str] = frozenset()) -> Diagnosis:
     verdict = Verdict(notes=[*run.manifest.notes, *_how_it_ended(run.manifest)])
     processes = run.each_process()
     all_ranks = {one.process.rank for one in processes}
     noted_by: defaultdict[str, set[int]] = defaultdict(set)
     summaries = []
     for one in processes:
-        summary, own = _diagnose_process(one)
+        summary, own = _diagnose_process(one, asked)
         summaries.append(summary)
         verdict.findings += own.findings
         for note in own.notes:
@@ -55,7 +55,7 @@ def diagnose(run: Run) -> Diagnosis:
     return Diagnosis(summaries, verdict.findings, list(dict.fromkeys(verdict.notes)))
 
 
-def _diagnose_process(run: Run) -> tuple[ProcessSummary, Verdict]:
+def _diagnose_process(run: Run, asked: frozenset[str]) -> tuple[ProcessSummary, Verdict]:
     process = run.process
     verdict = Verdict(notes=list(process.notes))
     for analysis in _ANALYSES:

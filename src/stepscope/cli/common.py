@@ -17,6 +17,11 @@ FAIL_ON_STATUS = 3
 fail_on_option = click.option(
     "--fail-on", metavar="KINDS", help="Exit with status 3 on a finding of these kinds, e.g. leak."
 )
+analysis_option = click.option(
+    "--analysis",
+    metavar="owners,waste",
+    help="Show who owns the peak in full, or all waste and not only what matters.",
+)
 
 
 def open_path(path: str) -> Run:
@@ -28,17 +33,23 @@ def open_path(path: str) -> Run:
 
 
 def show_findings(
-    path: str, fail_on: str | None, *, as_json: bool = False, stderr: bool = False
+    path: str,
+    fail_on: str | None,
+    analysis: str | None,
+    *,
+    as_json: bool = False,
+    stderr: bool = False,
 ) -> int:
     """Print the report and return the exit status that it calls for."""
     kinds = read_option("fail_on", fail_on, os.environ) or ()
+    asked = read_option("analysis", analysis, os.environ) or frozenset()
 
     from stepscope.analysis.diagnosis import diagnose
     from stepscope.report import as_json as json_report
     from stepscope.report import terminal
     from stepscope.report.console import make_console
 
-    diagnosis = diagnose(open_path(path))
+    diagnosis = diagnose(open_path(path), asked)
     if as_json:
         click.echo(json_report.render_json(diagnosis))
     else:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from stepscope.cli.common import fail_on_option, open_path, show_findings
+from stepscope.cli.common import analysis_option, fail_on_option, open_path, show_findings
 from stepscope.log.errors import StepscopeError
 from stepscope.log.options import split_list
 
@@ -15,10 +15,11 @@ from stepscope.log.options import split_list
 @click.command()
 @click.argument("path")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+@analysis_option
 @fail_on_option
-def report(path: str, as_json: bool, fail_on: str | None) -> None:
+def report(path: str, as_json: bool, analysis: str | None, fail_on: str | None) -> None:
     """Print the findings of a run, a profile, a trace or a memory snapshot."""
-    sys.exit(show_findings(path, fail_on, as_json=as_json))
+    sys.exit(show_findings(path, fail_on, analysis, as_json=as_json))
 
 
 @click.command()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from stepscope.cli.common import fail_on_option, show_findings
+from stepscope.cli.common import analysis_option, fail_on_option, show_findings
 from stepscope.log.errors import StepscopeError
 from stepscope.log.folders import create_run
 from stepscope.log.options import Options, as_variables
@@ -27,6 +27,9 @@ from stepscope.log.options import Options, as_variables
 )
 @click.option("--profile", metavar="STEPS", help="Time these steps, such as 4-8, and say why slow.")
 @click.option("--max-size", metavar="SIZE", help="Drop the oldest detail beyond this.  [2GiB]")
+@click.option("--memory-limit", metavar="SIZE", help="Raise an out-of-memory error beyond this.")
+@click.option("--c-stack", metavar="DEPTH", help="Also record this many C frames per allocation.")
+@analysis_option
 @fail_on_option
 @click.argument(
     "job", nargs=-1, required=True, type=click.UNPROCESSED, metavar="SCRIPT.py [ARGS]..."
@@ -65,7 +68,7 @@ def finish(folder: str) -> None:
     """Finish and report a run that `stepscope.start()` recorded."""
     with contextlib.suppress(ValueError):
         folder = str(Path(folder).relative_to(Path.cwd()))
-    sys.exit(_finish(Path(folder), None, None))
+    sys.exit(_finish(Path(folder), None, {}))
 
 
 def _record(command: Sequence[str], folder: Path, given: dict[str, str | None]) -> None:
@@ -73,14 +76,14 @@ def _record(command: Sequence[str], folder: Path, given: dict[str, str | None]) 
 
     status = run_job(command, folder, as_variables(given))
     try:
-        verdict = _finish(folder, status, given.get("fail_on"))
+        verdict = _finish(folder, status, given)
     except Exception as error:  # the job's own status matters more than our report
         click.echo(f"stepscope: no report: {error}", err=True)
         verdict = 2 if Options.read(os.environ, **given).fail_on else 0
     sys.exit(exit_like(status) or verdict)
 
 
-def _finish(folder: Path, status: int | None, fail_on: str | None) -> int:
+def _finish(folder: Path, status: int | None, given: dict[str, str | None]) -> int:
     from stepscope.importers.attach import attach_to_run
     from stepscope.store.fold import finish_run
 
@@ -90,4 +93,4 @@ def _finish(folder: Path, status: int | None, fail_on: str | None) -> int:
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
         click.echo(f"stepscope: {folder} keeps its logs, as tables do not fit: {cause}", err=True)
-    return show_findings(str(folder), fail_on, stderr=True)
+    return show_findings(str(folder), given.get("fail_on"), given.get("analysis"), stderr=True)

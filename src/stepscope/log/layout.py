@@ -45,6 +45,7 @@ class Kind(enum.IntEnum):
     OPERATOR_BEGIN = 8
     OPERATOR_END = 9  # id: operator
     ACCESS = 10  # id: block; stack: argument or result index; detail: dtype and shape
+    NATIVE_STACK = 11  # id: block; detail: its C frames
 
 
 class Flag(enum.IntEnum):

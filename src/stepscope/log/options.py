@@ -19,6 +19,9 @@ FINDING_KINDS = (
     "hang", "oom", "corruption", "overflow", "leak", "straggler", "bottleneck", "waste",
 )  # fmt: skip
 
+# Those that say more when they are asked for.
+ANALYSES = ("owners", "waste")
+
 DEFAULT_OPERATOR_STEPS = 20
 DEFAULT_OPERATOR_EVENTS = 1_000_000
 SMALLEST_MAX_SIZE = 2 << 20
@@ -77,6 +80,27 @@ def _parse_max_size(text: str) -> int:
     return size
 
 
+def _parse_memory_limit(text: str) -> int:
+    if (size := parse_size(text)) < 1024:
+        raise StepscopeError(f"{format_size(size)} holds nothing. Add a unit, as in 16GiB.")
+    return size
+
+
+def _parse_depth(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) > 1000:
+        raise StepscopeError(f"{text!r} is not a depth. Give a number from 0 to 1000.")
+    return int(text)
+
+
+def _parse_analyses(text: str) -> frozenset[str]:
+    analyses = frozenset(split_list(text.lower()))
+    if unknown := sorted(analyses - {*ANALYSES}):
+        raise StepscopeError(
+            f"{unknown[0]!r} is not an analysis. Choose from {', '.join(ANALYSES)}."
+        )
+    return analyses
+
+
 def _parse_kinds(text: str) -> frozenset[str]:
     kinds = frozenset(split_list(text.lower()))
     if unknown := sorted(kinds - {*FINDING_KINDS}):
@@ -92,6 +116,9 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "profile": Steps.parse,
     "max_size": _parse_max_size,
     "fail_on": _parse_kinds,
+    "memory_limit": _parse_memory_limit,
+    "c_stack": _parse_depth,
+    "analysis": _parse_analyses,
 }
 
 
@@ -122,6 +149,9 @@ class Options:
     profile: Steps | None = None
     max_size: int = 2 << 30
     fail_on: frozenset[str] = frozenset()
+    memory_limit: int | None = None
+    c_stack: int = 0
+    analysis: frozenset[str] = frozenset()
 
     @classmethod
     def read(cls, environment: Mapping[str, str], **given: object) -> Options:

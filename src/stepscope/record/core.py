@@ -64,6 +64,23 @@ class Core(Protocol):
     def stack_of_node(self, sequence_number: int) -> int:
         """The stack that made a recent autograd node, or 0."""
 
+    def configure(self, host_limit: int, native_depth: int) -> None:
+        """Limit CPU tensors to that many bytes, and record that many C frames; 0 turns each off."""
+
+    def current_stack(self) -> int:
+        """The caller's stack, or 0. In a recorded backward pass, that of the forward operator."""
+
+    def block_at(self, device_type: str, index: int, address: int) -> int:
+        """The id of the live block that starts at `address`, or 0. The CPU's index is 0."""
+
+    def adopt(self, address: int, size: int) -> None:
+        """Count a CPU storage that the recording has not seen as an older block.
+
+        Its free is seen only if it was allocated after `install`.
+        """
+
+    def host_tensor_bytes(self) -> int: ...
+
     def fail_at_exit(self, status: int) -> None:
         """Exit with `status` if the process would otherwise exit with 0."""
 

@@ -9,16 +9,17 @@ import json
 import linecache
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from stepscope.log.folders import LOGS
 from stepscope.log.notes import Gap, Source
 from stepscope.log.options import DEFAULT_OPERATOR_EVENTS, DEFAULT_OPERATOR_STEPS, Options, Steps
 from stepscope.log.user_code import is_user_file
-from stepscope.record import core, devices, ranks
+from stepscope.record import core, devices, limits, ranks
 from stepscope.record.profiling import Cycle
 from stepscope.record.profiling_window import Window
+from stepscope.record.roles import Roles
 from stepscope.record.stepping import StepCounter
 
 _LARGEST_SEGMENT = 64 << 20
@@ -30,6 +31,8 @@ class Session:
         self.options = options
         self.core = core.load()
         self.steps = StepCounter(self.core)
+        self.roles = Roles(self)
+        self.at_stop: list[Callable[[], None]] = []
         self.for_cycle = for_cycle  # it lasts for one cycle of a profiler, and finds no leaks
         self.cycle: Cycle | None = None
         self._window: Window | None = None
@@ -54,9 +57,16 @@ class Session:
         self.steps.attach()
         self.steps.listeners.append(self._switch_operators)
         self._switch_operators(1)
+        self.core.configure(self.options.memory_limit or 0, self.options.c_stack)
         if device_memory:
             with self.guarded("Recording device memory"):
                 devices.attach(self.gap)
+        if self.options.memory_limit:
+            with self.guarded("Limiting device memory"):
+                limits.apply_to_devices(self)
+        if not self.for_cycle:
+            with self.guarded("Finding weights and gradients"):
+                self.roles.attach()
         with self.guarded("Finding the rank"):
             ranks.watch()
         if self.options.profile:
@@ -72,13 +82,19 @@ class Session:
             if self.cycle:
                 self.cycle.end_step(partial=True)
                 self.cycle.close()
+        while self.at_stop:
+            with self.guarded("Ending the recording"):
+                self.at_stop.pop()()
         devices.catch_up()
         if self.core.has_log():
             if not self.for_cycle:
+                with self.guarded("Finding weights and gradients"):
+                    self.roles.on_milestone(final=True)
                 with self.guarded("The search for holders"):
                     self._surveyor.final()
             self._save_sources()
         self.core.stop()
+        self.core.configure(0, 0)
         self.steps.detach()
         with contextlib.suppress(ValueError):
             gc.callbacks.remove(self.core.on_collection)
@@ -148,6 +164,8 @@ class Session:
             return
         with self.guarded("The search for holders"):
             self._surveyor.on_milestone(stack, count)
+        with self.guarded("Finding weights and gradients"):
+            self.roles.on_milestone(final=False)
 
     def _switch_operators(self, step: int) -> None:
         ops = self.options.ops

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +22,8 @@ class StepCounter:
         self.listeners: list[Callable[[int], None]] = []  # get the number of the step that begins
         self._core = core
         self._explicit = 0
+        self._optimizers: dict[int, tuple[weakref.ref[object], int]] = {}
+        self._serials = itertools.count(1)
         self._leader: int | None = None
         self._since_leader: set[int] = set()
         self._handles: list[Any] = []
@@ -47,7 +51,11 @@ class StepCounter:
         self._advance(self._explicit)
 
     def _optimizer_stepped(self, optimizer: object) -> None:
-        identity = id(optimizer)
+        # Not its id: the next optimizer of a sweep may get the same address.
+        known = self._optimizers.get(id(optimizer))
+        if known is None or known[0]() is not optimizer:
+            known = self._optimizers[id(optimizer)] = weakref.ref(optimizer), next(self._serials)
+        identity = known[1]
         devices.catch_up()
         self._core.mark_step(f"{type(optimizer).__name__}.step()", identity)
         if self._explicit:

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from stepscope.log.folders import LOGS
 from stepscope.log.layout import Flag, Kind
+from stepscope.log.memory_notes import NOTE_TABLES
 from stepscope.log.options import DEFAULT_OPERATOR_EVENTS
 from stepscope.store.clocks import write_steps
 from stepscope.store.fold_memory import MemoryFold
@@ -23,7 +24,7 @@ from stepscope.store.stacks import write_stacks
 from stepscope.store.writer import TableWriter
 
 TABLES_FOLDER = "tables"
-_NOTE_TABLES = {"survey": "surveys", "holder": "holders", "graph": "graphs"}
+_NOTE_TABLES = {"survey": "surveys", "holder": "holders", "graph": "graphs", **NOTE_TABLES}
 
 
 def finish_run(folder: Path, exit_status: int | None) -> None:
@@ -53,7 +54,9 @@ def fold_logs(run: Path, target: Path, manifest: Manifest, pid: int | None = Non
         process = _fold_process(log, target / folder, manifest.cwd)
         process.folder = folder
         process.tables = sorted(file.stem for file in (target / folder).glob("*.parquet"))
-        if {"blocks", "marks", "refusals", "timed_steps"} & {*process.tables}:
+        if {"blocks", "marks", "refusals", "timed_steps", "snapshots", "corruptions"} & {
+            *process.tables
+        }:
             processes.append(process)
         else:  # a launcher such as torchrun imports torch, and does nothing with it
             shutil.rmtree(target / folder)
@@ -87,6 +90,7 @@ def _fold_process(log: Path, folder: Path, cwd: str | None) -> Process:
                 records = records[records["flags"] & Flag.CARRIED == 0]
             memory.add(records, operators.add(records), operators.names())
             _write_marks(writer, records[records["kind"] == Kind.STEP], notes)
+            _write_native_stacks(writer, records[records["kind"] == Kind.NATIVE_STACK], notes)
             has_stack = ~np.isin(records["kind"], (Kind.ACCESS, Kind.HEADER))
             for field in ("stack", "forward_stack"):
                 used_stacks.update(np.unique(records[field][has_stack]).tolist())
@@ -94,7 +98,8 @@ def _fold_process(log: Path, folder: Path, cwd: str | None) -> Process:
         operators.finish()
         for kind, table in _NOTE_TABLES.items():
             writer.add_rows(table, notes.of[kind])
-            used_stacks.update(note.get("stack", 0) for note in notes.of[kind])
+            for key in ("stack", "earlier_stack"):
+                used_stacks.update(note.get(key, 0) for note in notes.of[kind])
         writer.add_rows("modules", ({"module": note["id"], **note} for note in notes.of["module"]))
         write_stacks(writer, notes.stacks(used_stacks, cwd), cwd)
     _describe(process, notes)
@@ -118,6 +123,14 @@ def _read_header(records: Records, index: int, process: Process) -> None:
             f"The recording ended early, and the job went on: {os.strerror(header['detail'])}. "
             "Free some space, or choose another disk with -o."
         )
+
+
+def _write_native_stacks(writer: TableWriter, records: Records, notes: Notes) -> None:
+    texts = notes.by_id("text", "text")
+    for start in range(0, len(records), 4096):  # each text takes kilobytes until it is encoded
+        batch = records[start : start + 4096]
+        frames = look_up(texts, batch["detail"], pa.string())
+        writer.add("native_stacks", block=batch["id"], frames=frames)
 
 
 def _write_marks(writer: TableWriter, marks: Records, notes: Notes) -> None:

@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "recorder.h"
+#include "recording.h"
 
 namespace stepscope {
 namespace {
@@ -13,6 +13,25 @@ constexpr Place kHost{DeviceType::kCpu, 0, 0};
 
 c10::Allocator* original;
 c10::DeleterFnPtr original_deleter;
+
+std::atomic<int64_t> limit{0};
+
+void enforce_limit(int64_t request, int64_t most) {
+  int64_t allocated = 0;
+  if (Locked recording{}) {
+    allocated = recording->ledger.host_tensor_bytes();
+  } else {
+    return;
+  }
+  if (allocated + request <= most) return;
+  on_out_of_memory(kHost, request, std::max<int64_t>(0, most - allocated));
+  char message[200];
+  snprintf(message, sizeof message,
+           "CPU out of memory. Tried to allocate %.2f MiB, with %.2f MiB already allocated and "
+           "stepscope's memory limit at %.2f MiB.",
+           request / 1048576.0, allocated / 1048576.0, most / 1048576.0);
+  C10_THROW_ERROR(OutOfMemoryError, message);
+}
 
 void report_and_delete(void* pointer) {
   on_free(kHost, uintptr_t(pointer), false);  // first, or another thread could reuse the address
@@ -23,6 +42,7 @@ void report_and_delete(void* pointer) {
 // allocating, keeps torch.profiler's memory figures right.
 struct ReportingAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
+    if (int64_t most = limit.load(std::memory_order_relaxed)) enforce_limit(size, most);
     c10::DataPtr block;
     try {
       block = original->allocate(size);
@@ -45,6 +65,8 @@ struct ReportingAllocator final : c10::Allocator {
 };
 
 }  // namespace
+
+void set_host_limit(int64_t bytes) { limit = bytes; }
 
 bool hook_cpu_allocator() {
   static auto* reporting = new ReportingAllocator;

@@ -1,8 +1,13 @@
 #pragma once
 
+#include <cstdint>
+
 namespace stepscope {
 
 // Reports torch's CPU allocations from now on. False if some kinds of storage will be missed.
 bool hook_cpu_allocator();
+
+// Refuses requests that would take the recorded CPU tensors past `bytes`. 0 lifts the limit.
+void set_host_limit(int64_t bytes);
 
 }  // namespace stepscope

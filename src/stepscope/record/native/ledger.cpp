@@ -47,6 +47,7 @@ uint32_t Ledger::allocate(Place place, Record& birth) {
   ++site.allocations;
   ++site.live_blocks;
   site.live_bytes += birth.size;
+  host_tensor_bytes_ += birth.place ? 0 : birth.size;
   site.previous_block = site.last_block;
   site.last_block = birth.id;
   if (site.live_bytes > site.highest_bytes) {
@@ -73,7 +74,8 @@ void Ledger::write_end(Block& block, Kind kind, Record& event) {
   if (kind == kFree) {
     Site& site = sites_[block.site];
     --site.live_blocks;
-    site.live_bytes -= block.birth.size;
+    site.live_bytes -= birth.size;
+    host_tensor_bytes_ -= birth.place ? 0 : birth.size;
   }
 }
 
@@ -123,10 +125,6 @@ std::vector<Record> Ledger::live_blocks(const std::string& device, uint32_t stac
 }
 
 // What the recorded CPU tensors, and this ledger, take of the C heap.
-int64_t Ledger::host_bytes() const {
-  int64_t total = blocks_.heap_bytes();
-  for (const Site& site : sites_) total += site.device == 0 ? site.live_bytes : 0;
-  return total;
-}
+int64_t Ledger::host_bytes() const { return blocks_.heap_bytes() + host_tensor_bytes_; }
 
 }  // namespace stepscope

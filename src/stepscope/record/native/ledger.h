@@ -43,6 +43,7 @@ class Ledger {
   std::vector<Record> live_blocks(const std::string& device, uint32_t stack);
   const std::vector<Site>& sites() const { return sites_; }
   int64_t host_bytes() const;
+  int64_t host_tensor_bytes() const { return host_tensor_bytes_; }
 
   static uint16_t device_id(Place place) { return uint16_t(place.type) << 8 | uint8_t(place.index); }
   static std::string device_name(uint16_t device);
@@ -63,6 +64,7 @@ class Ledger {
   FlatMap<uint16_t> places_;
   FlatMap<Record> last_reserve_;  // by device
   uint64_t last_block_ = 0;
+  int64_t host_tensor_bytes_ = 0;
 };
 
 }  // namespace stepscope

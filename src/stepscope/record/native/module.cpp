@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "cpu_allocator.h"
+#include "native_stack.h"
 #include "operators.h"
 #include "recording.h"
 
@@ -146,6 +147,50 @@ PyObject* stack_of_node(PyObject*, PyObject* number) {
   return PyLong_FromUnsignedLong(stack);
 }
 
+PyObject* configure(PyObject*, PyObject* args) {
+  long long host_limit;
+  int native_depth;
+  if (!PyArg_ParseTuple(args, "Li", &host_limit, &native_depth)) return nullptr;
+  set_host_limit(host_limit);
+  set_native_depth(native_depth);
+  Py_RETURN_NONE;
+}
+
+PyObject* current_stack(PyObject*, PyObject*) {
+  uint32_t stack = 0;
+  if (Locked recording{}) {
+    ThreadContext& thread = this_thread();
+    stack = thread.forward.stack ? thread.forward.stack : recording->whence(thread).stack;
+  }
+  return PyLong_FromUnsignedLong(stack);
+}
+
+PyObject* block_at(PyObject*, PyObject* args) {
+  const char* type;
+  int index;
+  ull address, id = 0;
+  if (!PyArg_ParseTuple(args, "siK", &type, &index, &address)) return nullptr;
+  std::string name = type;
+  Place place{name == "cpu" ? DeviceType::kCpu : name == "cuda" ? DeviceType::kCuda : DeviceType::kNpu, index, 0};
+  if (Locked recording{}) {
+    if (Block* block = address ? recording->ledger.find(place, address) : nullptr) id = block->birth.id;
+  }
+  return PyLong_FromUnsignedLongLong(id);
+}
+
+PyObject* adopt(PyObject*, PyObject* args) {
+  ull address, size;
+  if (!PyArg_ParseTuple(args, "KK", &address, &size)) return nullptr;
+  if (address) on_older_block({DeviceType::kCpu, 0, 0}, address, size, size);
+  Py_RETURN_NONE;
+}
+
+PyObject* host_tensor_bytes(PyObject*, PyObject*) {
+  int64_t bytes = 0;
+  if (Locked recording{}) bytes = recording->ledger.host_tensor_bytes();
+  return PyLong_FromLongLong(bytes);
+}
+
 // Python's own exit handlers are not told the exit status.
 PyObject* fail_at_exit(PyObject*, PyObject* status) {
   static long wanted;
@@ -179,6 +224,11 @@ PyMethodDef functions[] = {
     {"live_blocks", live_blocks, METH_VARARGS},
     {"heap_bytes", heap_bytes, METH_NOARGS},
     {"stack_of_node", stack_of_node, METH_O},
+    {"configure", configure, METH_VARARGS},
+    {"current_stack", current_stack, METH_NOARGS},
+    {"block_at", block_at, METH_VARARGS},
+    {"adopt", adopt, METH_VARARGS},
+    {"host_tensor_bytes", host_tensor_bytes, METH_NOARGS},
     {"fail_at_exit", fail_at_exit, METH_O},
     {},
 };

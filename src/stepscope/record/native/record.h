@@ -19,6 +19,7 @@ enum Kind : uint8_t {
   kOperatorBegin,
   kOperatorEnd,
   kAccess,
+  kNativeStack,
 };
 
 enum Flag : uint8_t {

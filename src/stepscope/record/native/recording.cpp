@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "native_stack.h"
 #include "operators.h"
 
 namespace stepscope {
@@ -157,11 +158,20 @@ bool recording() { return active.load(std::memory_order_relaxed); }
 
 void on_alloc(Place place, uint64_t address, uint64_t size, uint64_t requested) {
   Milestone reached{};
+  uint32_t native_frames = native_stack();
   if (Locked recording{}) {
     ThreadContext& thread = this_thread();
     Record birth = block_event(*recording, address, size, thread);
     birth.detail = std::min<uint64_t>(size - std::min(size, requested), UINT32_MAX);
     uint32_t site = recording->ledger.allocate(place, birth);
+    if (native_frames) {
+      Record frames{};
+      frames.kind = kNativeStack;
+      frames.detail = native_frames;
+      frames.time = birth.time;
+      frames.id = birth.id;
+      recording->log.append(frames);
+    }
     reached = recording->milestones.check(recording->ledger.sites(), site);
     // A node is made just before its kernel runs, so this works with no operator callback.
     if (int64_t next = at::sequence_number::peek(); next != thread.last_node) {

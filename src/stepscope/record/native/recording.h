@@ -45,7 +45,7 @@ struct Recording {
   Ledger ledger{log};
   Milestones milestones;
   FlatMap<uint64_t> steps_by_source;
-  FlatMap<uint32_t> layouts;
+  FlatMap<uint32_t> layouts, native_stacks;
   uint64_t last_op = 0;
   const uint64_t generation = ++generations;
 
