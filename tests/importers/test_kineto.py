@@ -236,6 +236,7 @@ def test_a_folder_of_ranks_with_one_cut_off(tmp_path):
         ([], "holds no operator"),
         ([span("cpu_op", "aten::add", "soon", 1)], "time is not a number"),
         ([span("cpu_op", "aten::add", 1e300, 1)], "time is not a number"),
+        ([{"ph": "X", "cat": "cpu_op"}], "time is not a number"),
     ],
 )
 def test_bad_traces(tmp_path, events, cause):

@@ -1,4 +1,4 @@
-"""Streams the events of a Chrome trace, a few megabytes at a time."""
+"""Streams the events of a Chrome trace, a batch at a time."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from stepscope.log.errors import StepscopeError
 
 Event = TypeVar("Event")
 
-CHUNK_BYTES = 2 << 20
+CHUNK_BYTES = 1 << 19  # a batch then fits the processor's cache
 _LONGEST_BYTES = 64 << 20  # of one event, or of what surrounds the array
 _ARRAY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _SEAM = re.compile(rb"\}\s*,\s*\{")
@@ -59,14 +59,15 @@ def read_chunks(path: Path, advance: Advance) -> Generator[bytes, None, None]:
             stream = gzip.GzipFile(fileobj=file) if zipped else file
             told, ended = 0, False
             while not ended:
-                chunk = bytearray()
+                parts, wanted = [], CHUNK_BYTES
                 with contextlib.suppress(EOFError):
-                    while len(chunk) < CHUNK_BYTES and (part := stream.read1(CHUNK_BYTES)):
-                        chunk += part
-                ended = len(chunk) < CHUNK_BYTES
+                    while wanted and (part := stream.read1(wanted)):
+                        parts.append(part)
+                        wanted -= len(part)
+                ended = wanted > 0
                 advance(file.tell() - told)
                 told = file.tell()
-                yield bytes(chunk)
+                yield b"".join(parts)
     except (gzip.BadGzipFile, zlib.error) as error:
         raise damaged(path, f"bad gzip data: {error}") from None
     except OSError as error:
@@ -140,8 +141,10 @@ class _Reader(Generic[Event]):
 
     def _take_quickly(self, data: bytes) -> tuple[list[Event], bytes] | None:
         """Guess where the last whole event ends. A wrong guess cannot decode."""
-        seams = list(_SEAM.finditer(data, max(0, len(data) - (1 << 15))))
-        if not seams:
+        for reach in (1 << 11, 1 << 16):
+            if seams := list(_SEAM.finditer(data, max(0, len(data) - reach))):
+                break
+        else:
             return None
         end = seams[-1].start() + 1
         try:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
+import struct
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from decimal import Decimal
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import numpy as np
@@ -16,6 +17,7 @@ import pyarrow as pa
 from stepscope.store.tables import Ints
 
 Key = TypeVar("Key")
+Time = TypeVar("Time")
 Columns = dict[str, Ints]
 
 _EMPTY = msgspec.Raw(b"[]")
@@ -42,18 +44,20 @@ class Args(msgspec.Struct, gc=False, frozen=True):
     reserved: int = msgspec.field(name="Total Reserved", default=-1)
 
 
-class Event(msgspec.Struct, gc=False):
+class Event(msgspec.Struct, Generic[Time], gc=False):
+    """`Time` is `float | str`, which is quick, or `msgspec.Raw`, which keeps every digit."""
+
     ph: str = ""
     cat: str = ""
     name: str = ""
     pid: int | str = -1
     tid: int | str = -1
-    ts: msgspec.Raw = msgspec.Raw(b"0")  # kept as text, which may have more digits than a float
+    ts: Time = None  # type: ignore[assignment]
     dur: float = 0.0
     args: Args = Args()
 
 
-CATEGORIES = {
+_CATEGORIES = {
     **dict.fromkeys(("cpu_op", "Operator", "user_annotation"), "operators"),
     "python_function": "python",
     **dict.fromkeys(("cuda_runtime", "cuda_driver", "Runtime", "xpu_runtime"), "calls"),
@@ -63,6 +67,10 @@ CATEGORIES = {
 _INSTANTS = {"[memory]": "memory", "[OutOfMemory]": "refusals"}
 
 
+class DigitsLostError(Exception):
+    """The times must be read as text."""
+
+
 class Numbering(dict[Key, int]):
     """Gives each new key the next number."""
 
@@ -70,8 +78,10 @@ class Numbering(dict[Key, int]):
         self[key] = len(self)
         return self[key]
 
-    def of(self, keys: Iterable[Key]) -> Ints:
-        return np.fromiter(map(self.__getitem__, keys), np.int64)
+    def of(self, keys: list[Key]) -> Ints:
+        if keys and keys[0] == keys[-1] and keys.count(keys[0]) == len(keys):  # a missing argument
+            return np.full(len(keys), self[keys[0]])
+        return _ints(list(map(self.__getitem__, keys)))
 
     def texts(self, ids: Ints, describe: Callable[[Key], str | None] = str) -> pa.Array:
         """A column with `describe` of each id's key. The id -1 is null."""
@@ -98,34 +108,38 @@ class Gatherer:
     def __bool__(self) -> bool:
         return bool(self._parts)
 
-    def add(self, batch: list[Event]) -> None:
-        groups: defaultdict[str | None, list[Event]] = defaultdict(list)
+    def add(self, batch: list[Event[Any]]) -> None:
+        spans: defaultdict[str, list[Event[Any]]] = defaultdict(list)
+        instants: defaultdict[str, list[Event[Any]]] = defaultdict(list)
         for event in batch:
-            group = CATEGORIES.get(event.cat) if event.ph == "X" else _INSTANTS.get(event.name)
-            groups[group].append(event)
-        for group, events in groups.items():
-            if group:
-                self._parts[group].append(self._columns(group, events))
-                if self.pid is None and group in ("operators", "calls"):
-                    self.pid = events[0].pid if isinstance(events[0].pid, int) else None
+            if event.ph == "X":
+                spans[event.cat].append(event)
+            elif event.ph == "i":
+                instants[event.name].append(event)
+        for found, groups in ((spans, _CATEGORIES), (instants, _INSTANTS)):
+            for label, events in found.items():
+                if group := groups.get(label):
+                    self._parts[group].append(self._columns(group, label, events))
+                    if self.pid is None and group in ("operators", "calls"):
+                        self.pid = events[0].pid if isinstance(events[0].pid, int) else None
 
     def take(self, group: str, base_ns: int) -> Columns:
         """In order of time, and the outer of two that start together first."""
-        parts = self._parts.pop(group, None) or [self._columns(group, [])]
+        parts = self._parts.pop(group, None) or [self._columns(group, "", [])]
         columns = {name: np.concatenate([p.pop(name) for p in parts]) for name in list(parts[0])}
         columns["start"] += base_ns
         columns["end"] += base_ns
         order = np.lexsort((-columns["end"], columns["start"]))
         return {name: columns.pop(name)[order] for name in list(columns)}
 
-    def _columns(self, group: str, events: list[Event]) -> Columns:
+    def _columns(self, group: str, category: str, events: list[Event[Any]]) -> Columns:
         args = [event.args for event in events]
         start = nanoseconds([event.ts for event in events])
         columns = {
             "name": self.names[group].of([event.name for event in events]),
             "thread": _numbers([event.tid for event in events]),
             "start": start,
-            "end": start + _scale(np.array([event.dur for event in events]).clip(0)),
+            "end": start + _scale(np.maximum(_floats([event.dur for event in events]), 0)),
         }
         if group == "python":
             return columns | {"caller": self.callers.of([one.caller for one in args])}
@@ -138,7 +152,7 @@ class Gatherer:
                 "allocated": _ints([one.allocated for one in args]),
                 "reserved": _ints([one.reserved for one in args]),
             }
-        columns["category"] = self.categories.of([event.cat for event in events])
+        columns["category"] = np.full(len(events), self.categories[category])
         if group == "operators":
             return columns | {
                 "external": _ints([one.external for one in args]),
@@ -158,10 +172,18 @@ class Gatherer:
         }
 
 
-def nanoseconds(times: Sequence[msgspec.Raw]) -> Ints:
-    """Exact, from the text of microseconds."""
+def nanoseconds(times: Sequence[Any]) -> Ints:
+    """Exact, from microseconds as floats or as text."""
+    if not times or not isinstance(times[0], msgspec.Raw):
+        try:
+            rough = _floats(times)
+        except struct.error:  # some are quoted
+            raise DigitsLostError from None
+        if (np.abs(rough) >= _EXACT_US).any():
+            raise DigitsLostError
+        return _scale(rough)
     text = b"[" + b",".join(times) + b"]"
-    rough = np.array(msgspec.json.decode(text, type=list[float], strict=False))
+    rough = _floats(msgspec.json.decode(text, type=list[float], strict=False))
     if b"." not in text or np.abs(rough).max() < _EXACT_US:
         return _scale(rough)
     return _ints([round(time * 1000) for time in msgspec.json.decode(text, type=list[Decimal])])
@@ -193,16 +215,23 @@ def _scale(microseconds: np.ndarray[Any, Any]) -> Ints:
 
 
 def _ints(values: list[int]) -> Ints:
-    try:
-        return np.array(values, np.int64)
-    except OverflowError:  # unsigned, as addresses and handles are
+    try:  # several times quicker than np.array
+        return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
+    except struct.error:  # unsigned, as addresses and handles are
         return np.array([value % 2**64 for value in values], np.uint64).view(np.int64)
+
+
+def _floats(values: Sequence[float]) -> np.ndarray[Any, Any]:
+    return np.frombuffer(struct.pack(f"{len(values)}d", *values))
 
 
 def _numbers(labels: list[int | str]) -> Ints:
     """Old traces write `"25738"` and `"stream 7"`."""
-    known = {label: _number(label) for label in set(labels)}
-    return _ints(list(map(known.__getitem__, labels)))
+    try:
+        return np.frombuffer(struct.pack(f"{len(labels)}q", *labels), np.int64)
+    except struct.error:
+        known = {label: _number(label) for label in set(labels)}
+        return _ints(list(map(known.__getitem__, labels)))
 
 
 def _number(label: int | str) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from stepscope.importers.kineto.device import write_device
-from stepscope.importers.kineto.events import Event, Gatherer
+from stepscope.importers.kineto.events import DigitsLostError, Event, Gatherer
 from stepscope.importers.kineto.host import write_operators, write_spans, write_steps
 from stepscope.importers.kineto.memory import Memory
 from stepscope.importers.kineto.stacks import Stacks
@@ -26,11 +26,12 @@ _ROUGH_LINES = "The trace's source lines are where each function begins, not whe
 def import_trace(path: Path, folder: Path, advance: Advance) -> Process:
     notes: list[str] = []
     header: dict[str, Any] = {}
-    gathered = Gatherer()
     try:
-        for batch in read_events(path, Event, advance, notes, header):
-            gathered.add(batch)
-    except (msgspec.DecodeError, ArithmeticError, UnicodeError):
+        try:
+            gathered = _gather(path, Event[float | str], advance, notes, header)
+        except DigitsLostError:  # times since the epoch, which the first batch already shows
+            gathered = _gather(path, Event[msgspec.Raw], advance, notes, header)
+    except (msgspec.DecodeError, ArithmeticError, UnicodeError, TypeError, DigitsLostError):
         raise damaged(path, "an event's time is not a number of microseconds") from None
     if not gathered:
         raise StepscopeError(
@@ -67,6 +68,15 @@ def import_trace(path: Path, folder: Path, advance: Advance) -> Process:
         end_ns=end_ns,
         notes=notes + [_ROUGH_LINES] * stacks.lines_are_rough,
     )
+
+
+def _gather(
+    path: Path, kind: type[Event[Any]], advance: Advance, notes: list[str], header: dict[str, Any]
+) -> Gatherer:
+    gathered = Gatherer()
+    for batch in read_events(path, kind, advance, notes, header):
+        gathered.add(batch)
+    return gathered
 
 
 def _rank(header: dict[str, Any], path: Path) -> int:
