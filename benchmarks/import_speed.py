@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 MB = 1_000_000
+ROUNDS = 4  # at 100 MB; each tool's quickest counts
 HOST, BACKWARD, STREAM = 4100, 4177, 7
 HTA = "HolisticTraceAnalysis==0.5.0"
 # It also declares JupyterLab and pytest, which it does not import.
@@ -190,9 +191,15 @@ def main() -> int:
         trace = Path(scratch, "small", "rank-0.json")
         write_trace(trace, 100 * MB)
         print(f"{'':32}{'wall s':>8}{'CPU s':>8}{'peak MB':>9}")
-        small = report(trace)
+        # Both get compiled modules after the first round, as installed packages have.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["PYTHONPYCACHEPREFIX"] = str(Path(scratch, "bytecode"))
         command = [python, "-c", HTA_REPORT, str(trace.parent)]
-        hta = measure("HolisticTraceAnalysis, 100 MB", command, {})
+        rounds = [
+            (report(trace), measure("HolisticTraceAnalysis, 100 MB", command, {}))
+            for _ in range(ROUNDS)
+        ]
+        small, hta = (min(costs) for costs in zip(*rounds, strict=True))
         met = hta.wall >= 10 * small.wall
         lines = [f"Faster by {hta.wall / small.wall:.1f}x wall, {hta.cpu / small.cpu:.1f}x CPU."]
         if not options.no_large:

@@ -96,24 +96,20 @@ def test_operators(tmp_path):
     ) == [(op, "train.py", 12) for op in (1, 2, 3, 4)]
 
 
-@pytest.mark.parametrize("exact", [False, True])
-def test_stacks_from_python_calls(tmp_path, exact):
-    def call(name, ts, dur, caller):
-        return span("python_function", name, ts, dur, {"CallFrom": caller} if exact else {})
-
+def test_stacks_from_python_calls(tmp_path):
     run = load(
         tmp_path,
-        call("train.py(1): <module>", 0, 100, ""),
-        call("train.py(5): step", 10, 50, "train.py(20)"),
-        call("<built-in method item of Tensor object at 0x7f>", 20, 10, "train.py(8)"),
+        span("python_function", "train.py(1): <module>", 0, 100),
+        span("python_function", "train.py(5): step", 10, 50),
+        span("python_function", "<built-in method item of Tensor object at 0x7f>", 20, 10),
         span("python_function", "Python GC", 70, 5),
         span("cpu_op", "aten::item", 21, 5),
         span("cpu_op", "aten::add", 21, 5, tid=2),
     )
     assert run.rows(
         "SELECT name, function, line FROM operators JOIN stacks USING (stack) ORDER BY stacks.depth"
-    ) == [("aten::item", "step", 8 if exact else 5), ("aten::item", "<module>", 20 if exact else 1)]
-    assert bool(run.manifest.processes[0].notes) != exact
+    ) == [("aten::item", "step", 5), ("aten::item", "<module>", 1)]
+    assert "where each function begins" in run.manifest.processes[0].notes[0]
     assert dict(run.rows("SELECT kind, count(*) FROM spans GROUP BY 1")) == {"python": 3, "gc": 1}
 
 

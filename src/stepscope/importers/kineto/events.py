@@ -34,7 +34,6 @@ class Args(msgspec.Struct, gc=False, frozen=True):
     shapes: msgspec.Raw = msgspec.field(name="Input Dims", default=_EMPTY)
     types: msgspec.Raw = msgspec.field(name="Input type", default=_EMPTY)
     stack: str = msgspec.field(name="Call stack", default="")
-    caller: str = msgspec.field(name="CallFrom", default="")
     collective: str = msgspec.field(name="Collective name", default="")
     change: int = msgspec.field(name="Bytes", default=0)
     address: int = msgspec.field(name="Addr", default=0)
@@ -100,7 +99,6 @@ class Gatherer:
         self.shapes: Numbering[bytes] = Numbering()
         self.types: Numbering[bytes] = Numbering()
         self.stacks: Numbering[str] = Numbering({"": 0})
-        self.callers: Numbering[str] = Numbering({"": 0})
         self.collectives: Numbering[str] = Numbering()
         self.pid: int | None = None
         self._parts: defaultdict[str, list[Columns]] = defaultdict(list)
@@ -142,7 +140,7 @@ class Gatherer:
             "end": start + _scale(np.maximum(_floats([event.dur for event in events]), 0)),
         }
         if group == "python":
-            return columns | {"caller": self.callers.of([one.caller for one in args])}
+            return columns
         if group in _INSTANTS.values():
             return columns | {
                 "change": _ints([one.change for one in args]),

@@ -24,18 +24,16 @@ class Stacks:
         self._python = python
         self._texts = list(gathered.stacks)
         self._names = list(gathered.names["python"])
-        self._callers = list(gathered.callers)
         self._used: list[Ints] = [np.empty(0, np.int64)]
-        # A path is a chain of calls, however often it was taken: its outer path, name and caller.
-        self._paths: list[tuple[int, int, int]] = []
+        # A path is a chain of calls, however often it was taken: its outer path and a name.
+        self._paths: list[tuple[int, int]] = []
         self._path_of = self._find_paths()
         self._parse = functools.cache(_parse)
 
     @property
     def lines_are_rough(self) -> bool:
-        """A Python call's name has the line of its `def`. Only `CallFrom` has the caller's line."""
-        from_calls = any((used >= len(self._texts)).any() for used in self._used)
-        return from_calls and len(self._callers) == 1
+        """Where torch traces Python calls, it names each by the line of its `def`."""
+        return bool(self._paths) and any((used > 0).any() for used in self._used)
 
     def at(self, threads: Ints, times: Ints, otherwise: Ints | None = None) -> Ints:
         """The stack of the Python calls around each moment; else `otherwise`, or -1."""
@@ -61,17 +59,14 @@ class Stacks:
     def _find_paths(self) -> Ints:
         python = self._python
         parents, depths = nest(python["thread"], python["start"], python["end"])
-        calls, kind = np.unique(
-            python["name"] * len(self._callers) + python["caller"], return_inverse=True
-        )
         paths = np.full(len(parents) + 1, -1)  # the extra one is the parent of the outermost
         order = np.argsort(depths, kind="stable")
         for level in np.split(order, np.flatnonzero(np.diff(depths[order])) + 1):
-            keys = paths[parents[level]] * len(calls) + kind[level]
+            keys = paths[parents[level]] * len(self._names) + python["name"][level]
             _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
             paths[level] = len(self._paths) + inverse
             samples = level[first]
-            fields = paths[parents[samples]], python["name"][samples], python["caller"][samples]
+            fields = paths[parents[samples]], python["name"][samples]
             self._paths += zip(*(field.tolist() for field in fields), strict=True)
         return paths[:-1]
 
@@ -79,15 +74,11 @@ class Stacks:
         if stack < len(self._texts):
             yield from filter(None, map(self._parse, self._texts[stack].split(";")))
             return
-        path, called_from = stack - len(self._texts), None
+        path = stack - len(self._texts)
         while path >= 0:
-            path, name, caller = self._paths[path]
+            path, name = self._paths[path]
             if frame := self._parse(self._names[name]):
-                if called_from and called_from.file == frame.file:
-                    frame = frame._replace(line=called_from.line)
                 yield frame
-                called_from = None
-            called_from = self._parse(self._callers[caller]) or called_from
 
 
 def _parse(text: str) -> Frame | None:
