@@ -7,16 +7,19 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from stepscope import profiler
+    from stepscope.api.memory import take_snapshot, watch
     from stepscope.api.recording import start, step, stop
     from stepscope.log.errors import StepscopeError
 
-__all__ = ["StepscopeError", "profiler", "start", "step", "stop"]
+__all__ = ["StepscopeError", "profiler", "start", "step", "stop", "take_snapshot", "watch"]
 __version__ = "0.1.0"
 
 _HOMES = {
     "start": "stepscope.api.recording",
     "step": "stepscope.api.recording",
     "stop": "stepscope.api.recording",
+    "take_snapshot": "stepscope.api.memory",
+    "watch": "stepscope.api.memory",
     "StepscopeError": "stepscope.log.errors",
 }
 

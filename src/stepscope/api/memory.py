@@ -1,0 +1,90 @@
+"""`watch` and `take_snapshot`."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from typing import Any
+
+from stepscope.log.memory_notes import Snapshot
+from stepscope.record import session
+
+
+class Watch:
+    """Ends at `remove()`, at the end of a `with` block, or when its memory is freed."""
+
+    def __init__(self, address: int) -> None:
+        self._address = address
+
+    def remove(self) -> None:
+        from stepscope.record.watching import watcher
+
+        watcher().remove(self._address)
+
+    def __enter__(self) -> Watch:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
+
+def watch(target: Any, *, name: str | None = None, length: int | None = None) -> Watch:
+    """Report changes that no operator declares to a tensor, or to `length` bytes at an address."""
+    from stepscope.record.regions import Region
+    from stepscope.record.watching import watcher
+
+    address = Region.of(target, length).extent.start
+    watcher().add(target, name=name or f"the memory at {address:#x}", length=length)
+    return Watch(address)
+
+
+def take_snapshot(name: str = "snapshot") -> list[Snapshot]:
+    """The totals of each device in use. A recording also keeps them, with the blocks then live."""
+    running = session.current()
+    moment: dict[str, Any] = {
+        "time_ns": running.core.now() if running else time.time_ns(),
+        "name": str(name),
+        "stack": running.core.current_stack() if running else 0,
+    }
+    snapshots = [
+        *_accelerators(moment, "cuda", "torch.cuda"),
+        *_accelerators(moment, "npu", "torch_npu.npu"),
+    ]
+    page = os.sysconf("SC_PAGE_SIZE")
+    snapshots = snapshots or [
+        Snapshot(
+            **moment,
+            device="cpu",
+            allocated_bytes=running.core.host_tensor_bytes() if running else 0,
+            device_total_bytes=page * os.sysconf("SC_PHYS_PAGES"),
+            device_free_bytes=page * os.sysconf("SC_AVPHYS_PAGES"),
+        )
+    ]
+    if running:
+        running.core.note("\n".join(snapshot.to_json() for snapshot in snapshots))
+    return snapshots
+
+
+def _accelerators(moment: dict[str, Any], kind: str, module: str) -> list[Snapshot]:
+    backend = sys.modules.get(module)
+    if backend is None or not backend.is_initialized():
+        return []
+    snapshots = []
+    for index in range(backend.device_count()):
+        # Asking the driver about a device that the job never used would create a context on it.
+        if index == backend.current_device() or backend.max_memory_reserved(index):
+            free, total = backend.mem_get_info(index)
+            snapshots.append(
+                Snapshot(
+                    **moment,
+                    device=f"{kind}:{index}",
+                    allocated_bytes=backend.memory_allocated(index),
+                    reserved_bytes=backend.memory_reserved(index),
+                    most_allocated_bytes=backend.max_memory_allocated(index),
+                    most_reserved_bytes=backend.max_memory_reserved(index),
+                    device_total_bytes=total,
+                    device_free_bytes=free,
+                )
+            )
+    return snapshots

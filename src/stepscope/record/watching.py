@@ -1,0 +1,266 @@
+"""Reads watched memory around every operator, and notes changes that no operator declared."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from torch.utils import _python_dispatch as dispatch
+
+from stepscope.log.memory_notes import Corruption
+from stepscope.record import session, writes
+from stepscope.record.regions import Region, extent_of
+
+_MOST_NOTES = 20  # for each name: a fault in a loop repeats
+_SHOWN_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Sample:
+    device: str
+    thread: int
+    operator: str  # as torch._ops.aten.relu.default
+    call: int  # of that operator, from 1
+    source: str  # the watch's name, or the operator whose result it is
+    index: int
+    moment: Literal["before", "after"]
+    content: bytes
+
+
+@dataclass(eq=False)
+class _Watch:
+    name: str
+    region: Region
+    content: bytes
+    samples_left: int = -1
+    index: int = 0
+    from_range: bool = False
+    version: int | None = None
+    in_flight: bool = False  # an asynchronous collective may still write it
+
+
+@dataclass(frozen=True)
+class _Call:
+    name: str | None = None
+    long_name: str = ""
+    number: int = 0
+    stack: int = 0
+
+
+class _Mode(dispatch.TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return watcher().run(func, args, kwargs or {})
+
+
+class Watcher:
+    """It sees the operators of the thread that added a watch, and of their backward passes."""
+
+    def __init__(self) -> None:
+        self.listeners: list[Callable[[Sample], None]] = []
+        self._watches: list[_Watch] = []
+        self._range: tuple[str, str, int | None] | None = None
+        self._unmatched: set[str] = set()
+        self._in_range = False
+        self._calls: Counter[str] = Counter()
+        self._noted: Counter[str] = Counter()
+        self._last = _Call()
+        self._local = threading.local()
+        self._lock = threading.RLock()
+
+    def add(
+        self, target: object, *, name: str, length: int | None = None, dump_limit: int = -1
+    ) -> None:
+        with self._lock, dispatch._disable_current_modes():
+            region = Region.of(target, length)
+            watch = _Watch(name, region, region.read() or b"", dump_limit, version=region.version())
+            self._watches.append(watch)
+        self._enter()
+
+    def remove(self, target: object) -> None:
+        """Takes a tensor or an address."""
+        with self._lock, dispatch._disable_current_modes():
+            extent = None if isinstance(target, int) else extent_of(target)
+            start = extent.start if extent else target if isinstance(target, int) else None
+            self._check(_Call(stack=_stack()), None)
+            self._watches = [w for w in self._watches if w.region.extent.start != start]
+        self._leave_if_idle()
+
+    def follow(self, start: str | None, end: str, output: int | None = None) -> None:
+        """Watch the results of each call of `start`, through the next call of `end`."""
+        self._range = start or end, end, output
+        self._unmatched = {start or end, end}
+        self._enter()
+
+    def finish(self) -> None:
+        with self._lock, dispatch._disable_current_modes():
+            self._check(_Call(), None)
+            for name in sorted(self._unmatched):
+                _warn(
+                    f"No operator was named {name!r}, so the watched range is not what was meant. "
+                    "Write names like aten::relu or torch._ops.aten.relu.default."
+                )
+            self._watches, self._range, self._unmatched, self._in_range = [], None, set(), False
+        self._leave_if_idle()
+
+    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        schema = getattr(func, "_schema", None)
+        if schema is None or not (self._watches or self._range):
+            return func(*args, **kwargs)
+        long_name = (
+            f"torch._ops.{schema.name.replace('::', '.')}.{schema.overload_name or 'default'}"
+        )
+        self._calls[long_name] += 1
+        call = _Call(schema.name, long_name, self._calls[long_name], _stack())
+        self._harmlessly(self._check, call, None)
+        result = func(*args, **kwargs)
+        self._harmlessly(self._after, call, schema, args, kwargs, result)
+        return result
+
+    def _harmlessly(self, action: Callable[..., None], *arguments: object) -> None:
+        try:
+            with self._lock:
+                action(*arguments)
+        except Exception as error:
+            self._watches, self._range = [], None
+            _warn(f"Watching memory failed, and has ended ({type(error).__name__}: {error}).")
+
+    def _after(self, call: _Call, schema: Any, args: Any, kwargs: Any, result: object) -> None:
+        results = list(writes.tensors_in(result))
+        operands = writes.operands(schema, args, kwargs)
+        known = {operand.extent for operand in operands}
+        fresh = [e for e in map(extent_of, results) if e and e not in known]
+        self._check(call, operands + [writes.Operand("result", e, False) for e in fresh])
+        self._last = call
+        if not self._range:
+            return
+        start, end, output = self._range
+        names = {call.name, call.long_name, call.long_name.removeprefix("torch._ops.")}
+        self._unmatched -= names
+        if not self._in_range and start in names:
+            self._in_range = True
+            for index, tensor in enumerate(results):
+                if output in (None, index) and extent_of(tensor):
+                    region = Region.of(tensor)
+                    watch = _Watch(call.long_name, region, region.read() or b"", -1, index, True)
+                    self._watches.append(watch)
+                    self._sample(watch, call, "after")
+        if end in names:
+            self._in_range = False
+            self._watches = [watch for watch in self._watches if not watch.from_range]
+
+    def _check(self, call: _Call, operands: list[writes.Operand] | None) -> None:
+        """After `call` if its operands are given, else before it."""
+        written = [operand.extent for operand in operands or [] if operand.is_written]
+        for watch in list(self._watches):
+            region = watch.region
+            content, version = region.read(), region.version()
+            if content is None:
+                self._watches.remove(watch)
+                continue
+            # A write that we did not see, but that torch did: on another thread, for one.
+            elsewhere = operands is None and watch.version not in (None, version)
+            change = writes.unexplained(region, watch.content, content, written)
+            if change and not (elsewhere or watch.in_flight):
+                self._note(watch, call, operands, change, content)
+            touched = any(extent.overlaps(region.extent) for extent in written)
+            if touched or change:
+                watch.in_flight = touched and writes.is_collective(call.name or "")
+            # The version of a write that we did see rises only after we have returned.
+            watch.content, watch.version = content, None if touched else version
+            if call.name:
+                self._sample(watch, call, "before" if operands is None else "after")
+
+    def _sample(self, watch: _Watch, call: _Call, moment: Literal["before", "after"]) -> None:
+        if watch.samples_left:
+            watch.samples_left -= 1
+            where = watch.region.extent.device, threading.get_native_id(), call.long_name
+            sample = Sample(*where, call.number, watch.name, watch.index, moment, watch.content)
+            for listener in self.listeners:
+                listener(sample)
+
+    def _note(
+        self,
+        watch: _Watch,
+        call: _Call,
+        operands: list[writes.Operand] | None,
+        change: writes.Change,
+        content: bytes,
+    ) -> None:
+        self._noted[watch.name] += 1
+        if self._noted[watch.name] > _MOST_NOTES:
+            return
+        running = session.current()
+        if not running:
+            when = "before" if operands is None else "under"
+            _warn(
+                f"{change.changed_bytes:,} bytes of {watch.name} changed {when} "
+                f"{call.name or 'the end of the watch'}. Use `stepscope run` for the line."
+            )
+            return
+        extent = watch.region.extent
+        shown = slice(
+            change.first_offset, min(change.first_offset + _SHOWN_BYTES, change.last_offset + 1)
+        )
+        note = Corruption(
+            time_ns=running.core.now(),
+            watch=watch.name,
+            device=extent.device,
+            address=extent.start,
+            size_bytes=len(content),
+            operator=call.name,
+            between=operands is None,
+            stack=call.stack,
+            earlier_operator=self._last.name,
+            earlier_stack=self._last.stack,
+            before=watch.content[shown].hex(" "),
+            after=content[shown].hex(" "),
+            overrun=writes.nearest(
+                operands or [], extent.device, extent.start + change.first_offset
+            ),
+            **asdict(change),
+        )
+        running.core.note(note.to_json())
+
+    def _enter(self) -> None:
+        if getattr(self._local, "mode", None) is None:
+            self._local.mode = _Mode().__enter__()
+        running = session.current()
+        if running and self.finish not in running.at_stop:
+            running.at_stop.append(self.finish)
+        atexit.unregister(self.finish)
+        atexit.register(self.finish)
+
+    def _leave_if_idle(self) -> None:
+        mode = getattr(self._local, "mode", None)
+        # Under a mode of the job's own it has to stay, and passes calls through.
+        if (
+            mode
+            and not (self._watches or self._range)
+            and dispatch._get_current_dispatch_mode() is mode
+        ):
+            self._local.mode = None
+            mode.__exit__(None, None, None)
+
+
+@functools.cache
+def watcher() -> Watcher:
+    return Watcher()
+
+
+def _stack() -> int:
+    running = session.current()
+    return running.core.current_stack() if running else 0
+
+
+def _warn(text: str) -> None:
+    print(f"stepscope: {text}", file=sys.stderr)
+    if running := session.current():
+        running.gap(text)
