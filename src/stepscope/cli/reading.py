@@ -80,11 +80,16 @@ def _pair(flag: str, text: str | None) -> list[int | None]:
 
 @click.command()
 @click.argument("path")
-@click.option("--format", "style", type=click.Choice(["ascend", "chrome"]), required=True)
+@click.option(
+    "--format",
+    "style",
+    type=click.Choice(["ascend", "memscope-csv", "memscope-db", "chrome"]),
+    required=True,
+)
 @click.option("-o", "--output", metavar="DIR", required=True, help="The folder to write into.")
 def export(path: str, style: str, output: str) -> None:
-    """Write another tool's files: Ascend's profile folders, or a trace for Perfetto."""
-    from stepscope.report.export import ascend, chrome
+    """Write another tool's files: Ascend's profiles, msMemScope's dumps, or a Perfetto trace."""
+    from stepscope.report.export import ascend, chrome, memscope
     from stepscope.report.export.files import staged
 
     run = open_path(path)
@@ -93,6 +98,8 @@ def export(path: str, style: str, output: str) -> None:
     with staged(Path(output)) as folder:
         if style == "ascend":
             ascend.write_profiles(run, folder)
+        elif style.startswith("memscope-"):
+            memscope.write_tree(run, folder, style.removeprefix("memscope-"))
         else:
             chrome.write_trace(run.each_process(), folder / "trace.json")
         names = sorted(entry.name for entry in folder.iterdir())
