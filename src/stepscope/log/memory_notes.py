@@ -34,6 +34,7 @@ class Label(Note):
     action: Literal["enter", "exit", "tag"]
     name: str
     block: int | None = None
+    labels: str | None = None
 
 
 @dataclass(frozen=True)

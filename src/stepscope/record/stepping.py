@@ -20,6 +20,7 @@ class StepCounter:
     def __init__(self, core: Core) -> None:
         self.finished = 0
         self.listeners: list[Callable[[int], None]] = []  # get the number of the step that begins
+        self.on_new_optimizer: Callable[[object], None] | None = None  # after its first step
         self._core = core
         self._explicit = 0
         self._optimizers: dict[int, tuple[weakref.ref[object], int]] = {}
@@ -55,6 +56,8 @@ class StepCounter:
         known = self._optimizers.get(id(optimizer))
         if known is None or known[0]() is not optimizer:
             known = self._optimizers[id(optimizer)] = weakref.ref(optimizer), next(self._serials)
+            if self.on_new_optimizer:
+                self.on_new_optimizer(optimizer)
         identity = known[1]
         devices.catch_up()
         self._core.mark_step(f"{type(optimizer).__name__}.step()", identity)

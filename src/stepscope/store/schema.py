@@ -289,6 +289,7 @@ TABLES: dict[str, Table] = {
         action=(TEXT, "`enter` or `exit` for a stretch of code, `tag` for one block"),
         name=(TEXT, "the label"),
         block=(INT, "the tagged block"),
+        labels=(TEXT, "the thread's labels after an `enter` or `exit`, joined by `@`"),
     ),
     "markers": _table(
         "Marks and ranges that the job set, and the windows that it asked to record.",

@@ -1,0 +1,1 @@
+"""What memory is for, and what went wrong with it."""
