@@ -2,7 +2,6 @@ import textwrap
 
 import pytest
 from harness.npu import npu_environment
-
 from support import MiB, record, record_forked
 
 pytestmark = pytest.mark.job
@@ -115,7 +114,9 @@ def test_range_samples_the_results_of_its_first_operator(tmp_path):
         tmp_path,
         """
         from stepscope.record.watching import watcher
-        watcher().listeners.append(lambda s: print(s.operator.split(".")[3], s.moment, s.content.hex()))
+        def show(sample):
+            print(sample.operator.split(".")[3], sample.moment, sample.content.hex())
+        watcher().listeners.append(show)
         watcher().follow("aten::neg", "torch._ops.aten.abs.default")
         x = torch.tensor([1], dtype=torch.int8).neg()
         x.add_(3)

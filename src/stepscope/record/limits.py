@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -35,12 +36,30 @@ def _limit(session: Session, backend: Any) -> None:
         return
     # The question is whether the job fits the card, however much data the host holds.
     session.core.configure(0, session.options.c_stack)
-    for index in range(backend.device_count()):
-        total = backend.get_device_properties(index).total_memory
-        if limit > total:
-            session.gap(
-                f"--memory-limit is more than the device's {format_size(total)}, so it did nothing."
-            )
-            continue
-        backend.set_per_process_memory_fraction(limit / total, index)
-        session.at_stop.append(lambda i=index: backend.set_per_process_memory_fraction(1.0, i))  # type: ignore[misc]
+    current, count = backend.current_device(), backend.device_count()
+    # Limiting a device makes a context on it, so a rank keeps off the other ranks' cards.
+    rank = os.environ.get("LOCAL_RANK", "")
+    indices = sorted({current, int(rank) % count}) if rank.isdecimal() else range(count)
+    fractions = {}
+    try:
+        for index in indices:
+            total = backend.get_device_properties(index).total_memory
+            if limit <= total:
+                fractions[index] = limit / total
+            else:
+                session.gap(
+                    f"--memory-limit is above the device's {format_size(total)}, so it did nothing."
+                )
+    finally:
+        backend.set_device(current)
+    _set_fractions(backend, fractions)
+    session.at_stop.append(lambda: _set_fractions(backend, dict.fromkeys(fractions, 1.0)))
+
+
+def _set_fractions(backend: Any, fractions: dict[int, float]) -> None:
+    current = backend.current_device()
+    try:
+        for index, fraction in fractions.items():
+            backend.set_per_process_memory_fraction(fraction, index)
+    finally:
+        backend.set_device(current)  # torch_npu switches to the device, and stays there

@@ -16,7 +16,8 @@ def find_corruption(run: Run) -> Verdict:
     rows = run.rows(
         """SELECT *, (SELECT min(step) FROM steps WHERE time_ns BETWEEN start_ns AND end_ns) AS step
         FROM corruptions
-        QUALIFY row_number() OVER (PARTITION BY watch, operator, "between", stack ORDER BY time_ns) = 1
+        QUALIFY 1 = row_number() OVER (
+            PARTITION BY watch, operator, "between", stack ORDER BY time_ns)
         ORDER BY time_ns"""
     )
     return Verdict([_finding(run, row) for row in rows])
@@ -46,7 +47,8 @@ def _finding(run: Run, row: Row) -> Finding:
         )
     return Finding(
         kind="corruption",
-        summary=f"{count_of(row.changed_bytes, 'byte')} of {row.watch} on {row.device} changed {cause}",
+        summary=f"{count_of(row.changed_bytes, 'byte')} of {row.watch} on {row.device} "
+        f"changed {cause}",
         device=row.device,
         file=line.file,
         line=line.line,
