@@ -15,6 +15,7 @@ class Finding:
     file: str | None = None
     line: int | None = None
     bytes: int | None = None
+    saving_bytes: int | None = None  # for waste, how far the peak would fall if it were mended
     holder: str | None = None
     operator: str | None = None
     steps: tuple[int, int] | None = None

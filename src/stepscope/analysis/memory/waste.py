@@ -1,0 +1,115 @@
+"""Memory that is allocated early, released late or left idle, and what mending it would gain."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyarrow as pa
+
+from stepscope.analysis.findings import Verdict
+from stepscope.analysis.memory.waste_advice import Story, can_mend, story_of, waste_finding
+from stepscope.analysis.memory.waste_rules import KINDS, Pool, judge_pools
+from stepscope.analysis.memory.waste_savings import Curve, Waste, rank_waste
+from stepscope.analysis.memory.waste_sight import outside_use
+from stepscope.log.units import count_of
+from stepscope.store.run import Run
+from stepscope.store.schema import FRAMEWORK_POOL
+from stepscope.store.tables import Ints
+
+IDLE_THRESHOLD = 3000
+
+# The least saving that is worth a finding unasked: in bytes, and as a share of the peak.
+_WORTH = 4 << 20, 0.1
+_WORTH_IF_ORDINARY = 64 << 20, 1 / 3
+_MOST_SITES = 20
+
+
+def waste_labels(run: Run, idle_threshold: int = IDLE_THRESHOLD) -> pa.Table:
+    """The blocks of one process that break a rule: `block`, `early`, `late` and `idle`."""
+    schema = pa.schema([("block", pa.int64()), *((kind, pa.bool_()) for kind in KINDS)])
+    tables = [schema.empty_table()]
+    for pool in judge_pools(run, idle_threshold):
+        labels = np.zeros((len(KINDS), len(pool.block)), bool)
+        for label, spells in zip(labels, pool.spells.values(), strict=True):
+            label[spells.at[spells.broken]] = True
+        labelled = labels.any(axis=0)
+        tables.append(pa.table([pool.block[labelled], *labels[:, labelled]], schema=schema))
+    return pa.concat_tables(tables).sort_by("block")
+
+
+def find_waste(run: Run, asked: bool) -> Verdict:
+    """The greatest saving comes first. Unless `asked`, only what matters and can be mended."""
+    verdict = Verdict()
+    if not run.has("blocks") or not run.has("accesses"):
+        if asked and not run.process.is_worker:
+            verdict.notes.append(
+                "Waste cannot be judged: nothing says which operators used which blocks. "
+                "Record with --ops all, or with msMemScope's alloc, free, launch and access events."
+            )
+        return verdict
+    if not asked and not run.has("stacks"):
+        return verdict  # nothing would tell the user's own tensors from the framework's
+    pools = [pool for pool in judge_pools(run, IDLE_THRESHOLD) if pool.name == FRAMEWORK_POOL]
+    found = []
+    # The host's memory is not what an accelerator's job runs out of.
+    for pool in [pool for pool in pools if not pool.on_host] or pools:
+        for curve, site in _devices(run, pool):
+            found += [(pool, curve, waste) for waste in _candidates(pool, curve, site, asked)]
+    found.sort(key=lambda item: (-item[2].saving, -item[0].size[item[2].at]))
+    for pool, curve, waste in found[:_MOST_SITES]:
+        story = story_of(run, pool, waste)
+        if asked or _matters(run, pool, curve, waste, story):
+            verdict.findings.append(waste_finding(run, pool, curve, waste, story))
+    if asked:
+        verdict.notes += _notes(run, pools, len(found))
+    return verdict
+
+
+def _devices(run: Run, pool: Pool) -> list[tuple[Curve, Ints]]:
+    """Each device's curve, and the sites of its blocks. Without stacks, like blocks are a site."""
+    columns = run.arrays(
+        """SELECT block, hash(device) AS device,
+            hash(stack, forward_stack, operator, if(stack IS NULL, size_bytes, 0)) AS site
+        FROM blocks WHERE pool = $pool AND (device = 'cpu') = $on_host""",
+        pool=pool.name,
+        on_host=pool.on_host,
+    )
+    order = np.argsort(columns["block"], kind="stable")
+    device, site = columns["device"][order], np.unique(columns["site"], return_inverse=True)[1]
+    masks = [device == one for one in np.unique(device)]
+    return [(Curve(pool, mask), np.where(mask, site[order], -1)) for mask in masks]
+
+
+def _candidates(pool: Pool, curve: Curve, site: Ints, asked: bool) -> list[Waste]:
+    least = 0 if asked else _least(_WORTH, curve)
+    # Mending idleness costs a copy or a computation, so it is the user's to ask for.
+    kinds = KINDS if asked else ("early", "late")
+    ranked = [rank_waste(pool, curve, site, kind, least, _MOST_SITES + 1) for kind in kinds]
+    return [waste for wastes in ranked for waste in wastes if waste.saving >= least]
+
+
+def _least(worth: tuple[int, float], curve: Curve) -> int:
+    return max(worth[0], int(worth[1] * curve.peak))
+
+
+def _matters(run: Run, pool: Pool, curve: Curve, waste: Waste, story: Story) -> bool:
+    if story.is_ordinary and waste.saving < _least(_WORTH_IF_ORDINARY, curve):
+        return False
+    if not can_mend(run, pool, curve, waste, story):
+        return False
+    unseen = outside_use(run, story.block.device)
+    return not unseen.touches(np.array([waste.since]), np.array([waste.until]))[0]
+
+
+def _notes(run: Run, pools: list[Pool], found: int) -> list[str]:
+    notes = []
+    if not found and not run.process.is_worker:
+        notes.append("No block was seen to be allocated early, released late or left idle.")
+    if found > _MOST_SITES:
+        notes.append(f"Only the {_MOST_SITES} sites of waste that matter most are listed.")
+    unseen = sum(int(pool.blind.touches(pool.alloc_ns, pool.free_ns).sum()) for pool in pools)
+    if unseen:
+        notes.append(
+            f"Waste was judged only in part for {count_of(unseen, 'block')} that lived through "
+            "compiled code, or while operators were not recorded (see --ops)."
+        )
+    return notes
