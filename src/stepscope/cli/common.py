@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 from typing import TYPE_CHECKING
 
@@ -24,7 +26,15 @@ analysis_option = click.option(
 )
 
 
+def _start_lightly() -> None:
+    """Together these are a tenth of a cold report. No job is started after this."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, and we use none
+    gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)  # spares the collections at exit
+
+
 def open_path(path: str) -> Run:
+    _start_lightly()
     from stepscope.importers.opening import open_any
     from stepscope.report.progress import import_progress
 
@@ -44,14 +54,17 @@ def show_findings(
     kinds = read_option("fail_on", fail_on, os.environ) or ()
     asked = read_option("analysis", analysis, os.environ) or frozenset()
 
+    _start_lightly()
     from stepscope.analysis.diagnosis import diagnose
-    from stepscope.report import as_json as json_report
-    from stepscope.report import terminal
-    from stepscope.report.console import make_console
 
     diagnosis = diagnose(open_path(path), asked)
     if as_json:
-        click.echo(json_report.render_json(diagnosis))
+        from stepscope.report.as_json import render_json
+
+        click.echo(render_json(diagnosis))
     else:
-        terminal.print_report(make_console(stderr=stderr), diagnosis, path)
+        from stepscope.report.console import make_console
+        from stepscope.report.terminal import print_report
+
+        print_report(make_console(stderr=stderr), diagnosis, path)
     return FAIL_ON_STATUS if any(finding.kind in kinds for finding in diagnosis.findings) else 0

@@ -18,6 +18,7 @@ _ARROW_TYPES = {
     schema.ADDRESS: pa.uint64(),
     schema.REAL: pa.float64(),
 }
+_RISING = ("op", "block", "task", "parent", "correlation", "sequence")
 
 
 def arrow_schema(table: str) -> pa.Schema:
@@ -62,11 +63,12 @@ class TableWriter:
 
 def _open(path: Path, wanted: pa.Schema) -> pq.ParquetWriter:
     # Times and ids hardly repeat, but they rise: a dictionary is slow on them, deltas are small.
-    rising = [name for name in wanted.names if name.endswith("_ns") or name in ("op", "block")]
+    rising = [name for name in wanted.names if name.endswith("_ns") or name in _RISING]
     return pq.ParquetWriter(
         path,
         wanted,
         compression="zstd",
+        write_statistics=rising,  # only these are searched by range
         use_dictionary=[name for name in wanted.names if name not in rising],
         column_encoding=dict.fromkeys(rising, "DELTA_BINARY_PACKED"),
     )
