@@ -363,3 +363,23 @@ def test_explicit_marks_beat_the_optimizer(tmp_path):
     )
 
     assert job.report["processes"][0]["steps"] == 7
+
+
+def test_casting_each_tensor_of_a_checkpoint_is_no_leak(tmp_path):
+    job = record_forked(
+        tmp_path,
+        """
+        state = nn.Sequential(*[nn.Linear(256, 256) for _ in range(12)]).state_dict()
+        half = {}
+        for name, tensor in state.items():
+            half[name] = tensor.half()
+        """,
+    )
+
+    assert job.findings("leak") == []
+
+
+def test_outputs_gathered_before_training_get_a_note(tmp_path):
+    job = record_program(tmp_path, HEALTHY["features_computed_first"])
+
+    assert any(note.startswith("features[*] gathered") for note in job.report["notes"])

@@ -26,7 +26,37 @@ def has_alibi(run: Run, suspect: Suspect, loops: list[Loop], suspects: list[Susp
         return True
     if _used_up(run, suspect) or _is_bounded_state(run, suspect, suspects):
         return True
-    return suspect.cause not in ACCIDENTS and _is_preparation(run, suspect, loops)
+    if suspect.cause in ACCIDENTS:
+        return False
+    return _is_preparation(run, suspect, loops) or _is_conversion(run, suspect)
+
+
+def deserves_a_note(run: Run, suspect: Suspect, loops: list[Loop]) -> bool:
+    """A model's outputs, kept before another loop, may be its input or may be forgotten."""
+    return (
+        suspect.cause == "kept"
+        and not suspect.site.growth.replaced
+        and _has_frame(run, suspect, "function = '_wrapped_call_impl'")
+        and _is_preparation(run, suspect, loops)
+    )
+
+
+def _is_conversion(run: Run, suspect: Suspect) -> bool:
+    """A loop with no model that copies or casts existing tensors, each once, ends with them."""
+    loop = suspect.site.loop
+    if loop.marked or not suspect.operator:
+        return False
+    return bool(
+        run.value(
+            f"""SELECT count(DISTINCT old.block) >= count(DISTINCT new.block) AND count(*) > 0
+                AND NOT EXISTS (FROM blocks WHERE alloc_ns BETWEEN $start AND $end AND module > 0)
+            FROM (FROM blocks WHERE {OF_SITE}) AS new JOIN accesses USING (op)
+            JOIN blocks AS old ON old.block = accesses.block AND old.alloc_ns < $start""",
+            start=int(loop.starts[0]),
+            end=loop.end_ns,
+            **suspect.where,
+        )
+    )
 
 
 def is_gathered(run: Run, suspect: Suspect) -> bool:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from stepscope.analysis.findings import Finding, Verdict
 from stepscope.analysis.leaks import advice
-from stepscope.analysis.leaks.alibis import ACCIDENTS, has_alibi, is_gathered
+from stepscope.analysis.leaks.alibis import ACCIDENTS, deserves_a_note, has_alibi, is_gathered
 from stepscope.analysis.leaks.graphs import GrowingGraph, growing_graphs
 from stepscope.analysis.leaks.growth import FEWEST_RISES, GrowingSite, growing_sites
 from stepscope.analysis.leaks.loops import Loop, loops_of
+from stepscope.analysis.leaks.short_runs import kept_every_step
 from stepscope.analysis.leaks.suspects import OF_SITE, Suspect, examine, merge
 from stepscope.analysis.sites import line_of
 from stepscope.log.units import count_of, format_size
@@ -37,6 +38,12 @@ def find_leaks(run: Run) -> Verdict:
     for suspect in cleared:
         if suspect.holder:
             graphs.pop((suspect.holder.owner, suspect.holder.scope), None)
+        total = suspect.site.growth.total_bytes
+        if suspect.holder and total >= _SMALLEST_TOTAL and deserves_a_note(run, suspect, loops):
+            verdict.notes.append(
+                f"{suspect.holder.path} gathered {format_size(total)} from {suspect.line.place}. "
+                "That was taken to be on purpose."
+            )
 
     for group in merge([suspect for suspect in suspects if suspect not in cleared]):
         holder = group[0].holder
@@ -52,6 +59,8 @@ def find_leaks(run: Run) -> Verdict:
             verdict.findings.append(_graph_finding(run, graph))
     # A long loop that loads the data says nothing about a short one that trains.
     is_short = not any(loop.is_main for loop in long_loops)
+    if is_short and loops and run.process.is_dump:
+        verdict.findings += kept_every_step(run, loops[0])
     if is_short and not verdict.findings and not run.process.is_worker:
         verdict.notes.append(_too_few_steps(loops))
     return verdict

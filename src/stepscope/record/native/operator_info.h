@@ -22,6 +22,7 @@ struct OperatorInfo {
   uint64_t generation;
   uint32_t name_id;
 
+  bool makes_results() const { return writes_outputs && !written_arguments; }
   bool writes(size_t argument) const { return argument < 64 && written_arguments >> argument & 1; }
 };
 

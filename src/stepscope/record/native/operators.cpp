@@ -5,6 +5,7 @@
 
 #include "operator_info.h"
 #include "recording.h"
+#include "results.h"
 #include "tensors.h"
 
 namespace stepscope {
@@ -139,7 +140,7 @@ void end(Recording& recording, const at::RecordFunction& call, OpenOperators& op
   event.thread = thread.id;
   event.time = now();
   event.id = closed.id;
-  if (closed.primary && closed.info->writes_outputs && !closed.info->written_arguments) {
+  if (closed.primary && closed.info->makes_results()) {
     for_each_tensor(outputs_of(call.outputs()), [&](size_t index, const at::Tensor& tensor) {
       write_access(recording, event, index, tensor, kWrite | kOutput);
     });
@@ -171,8 +172,12 @@ bool is_internal(const at::RecordFunction& call, const OpenOperators& open) {
 
 std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& call) {
   OpenOperators& open = open_operators;
-  if (is_internal(call, open) || call.isAsync()) return nullptr;  // those end on another thread
+  if (is_internal(call, open) || call.isAsync()) {  // the latter end on another thread
+    decline_results(call);
+    return nullptr;
+  }
   OperatorInfo& info = describe(call);
+  if (!info.has_kernel || !info.makes_results()) decline_results(call);
   if (Locked recording{}) begin(*recording, call, info, open);
   if (events_left.load(std::memory_order_relaxed) <= 0 || !recording()) {
     record_operators(0);
