@@ -20,7 +20,7 @@ from stepscope.store.manifest import Manifest, Process, is_run, write_manifest
 from stepscope.store.run import Run, open_run
 
 # Modules of this package, in the order in which they may claim files.
-IMPORTERS: tuple[str, ...] = ("ascend.importer", "kineto", "snapshot")
+IMPORTERS: tuple[str, ...] = ("memscope", "ascend.importer", "kineto", "snapshot")
 
 _MOST_FILES = 200_000
 _UNUSED_SECONDS = 30 * 24 * 3600
@@ -155,8 +155,8 @@ def _why_unreadable(root: Path) -> str:
     else:
         cause = "is empty" if not root.stat().st_size else "is of no format that stepscope reads"
     return (
-        f"{root} {cause}. Give a stepscope run, an Ascend profile, a torch.profiler trace "
-        "or a memory snapshot."
+        f"{root} {cause}. Give a stepscope run, an Ascend profile, a torch.profiler trace, "
+        "an msMemScope dump or a memory snapshot."
     )
 
 

@@ -17,6 +17,7 @@ class Process(msgspec.Struct, kw_only=True):
     source: str | None = None  # the format that it was imported from; None if we recorded it
     origin: str | None = None  # the imported file or folder, relative to the path that was opened
     timed: bool = True  # false where the source has only an order, and "times" count events
+    is_dump: bool = False  # a memory tool's log: its hooks distort times, and it is often short
     metadata: dict[str, str] = {}
     rank: int = 0
     pid: int | None = None

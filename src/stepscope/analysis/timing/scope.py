@@ -25,7 +25,7 @@ def is_profile(run: Run) -> bool:
     if run.process.source is None:
         return run.has("timed_steps")
     tables = ("device_tasks", "operators", "api_calls", "reported_steps", "reported_statistics")
-    return run.process.timed and any(map(run.has, tables))
+    return run.process.timed and not run.process.is_dump and any(map(run.has, tables))
 
 
 def host_steps(run: Run) -> list[Row]:

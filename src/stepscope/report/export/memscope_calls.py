@@ -14,8 +14,8 @@ from stepscope.report.export.memscope_rows import (
     pointer,
 )
 
-_OPERATOR_NAME = """if(contains(o.name, '::'), concat('torch._ops.', replace(o.name, '::', '.'), '.',
-    coalesce(nullif(overload, ''), 'default')), o.name)"""
+_OPERATOR_NAME = """if(contains(o.name, '::'), concat('torch._ops.', replace(o.name, '::', '.'),
+    '.', coalesce(nullif(overload, ''), 'default')), o.name)"""
 
 
 def add_operators(rows: Rows) -> None:

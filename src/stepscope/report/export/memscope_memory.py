@@ -120,7 +120,7 @@ def add_snapshots(rows: Rows) -> None:
     rows.add(
         f"""SELECT time_ns, {INSTANT} AS tie, 0 AS serial, 'SNAPSHOT' AS event, 'SNAPSHOT' AS type,
             name, coalesce(device, $main) AS device, stack, {attr} AS attr
-        FROM (FROM snapshots UNION ALL BY NAME
+        FROM (FROM snapshots WHERE name IS DISTINCT FROM 'OOM_Snapshot' UNION ALL BY NAME
             SELECT r.time_ns, 'OOM_Snapshot' AS name, r.device,
                 coalesce(r.stack, r.forward_stack) AS stack, r.device_free_bytes,
                 (SELECT max(device_total_bytes) FROM snapshots s WHERE s.device = r.device)

@@ -1,0 +1,107 @@
+"""Imports the dumps of msMemScope and of its forerunner msLeaks, as CSV or SQLite."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import duckdb
+
+from stepscope.importers.memscope import calls, files, memory, steps
+from stepscope.importers.memscope.staging import stage
+from stepscope.importers.sources import Advance, Candidate, Source
+from stepscope.log.errors import StepscopeError
+from stepscope.log.units import format_size
+from stepscope.store.manifest import Process
+from stepscope.store.schema import FRAMEWORK_POOL
+from stepscope.store.tables import quoted
+from stepscope.store.writer import TableWriter
+
+# Our own dumps add the kind of device and the rank to START_TRACE.
+_PROCESSES = """SELECT pid, min(time), max(time),
+    max(if(type = 'START_TRACE', word(detail, 'device_type'), NULL)),
+    max(if(type = 'START_TRACE', number(detail, 'rank'), NULL)),
+    mode(TRY_CAST(device AS BIGINT)) FILTER (event = 'MALLOC' AND type != 'HAL')
+FROM staged GROUP BY pid ORDER BY pid"""
+
+
+def find(candidates: Sequence[Candidate]) -> list[Source]:
+    return files.group(candidates)
+
+
+def load(source: Source, folder: Path, advance: Advance) -> list[Process]:
+    notes: list[str] = []
+    try:
+        with contextlib.closing(stage(source, notes, advance)) as sql:
+            return _load_processes(sql, folder, notes)
+    except duckdb.DataError as error:
+        raise StepscopeError(
+            f"{source.root} is damaged ({str(error).splitlines()[0][:80]}). "
+            "Use the file as msMemScope wrote it."
+        ) from None
+
+
+def _load_processes(
+    sql: duckdb.DuckDBPyConnection, folder: Path, notes: list[str]
+) -> list[Process]:
+    found = sql.sql(_PROCESSES).fetchall()
+    # A dump has no ranks, but the processes of a distributed job each have a device of their own.
+    devices = [device for *_, device in found if device is not None]
+    by_device = len(devices) > 1 and len(set(devices)) == len(devices)
+    processes = []
+    for pid, start_ns, end_ns, kind, rank, device in found:
+        sql.execute(
+            f"""CREATE OR REPLACE VIEW events AS SELECT * REPLACE (
+                if(device[1] BETWEEN '0' AND '9', {quoted(kind or "npu")} || ':' || device, device)
+                AS device) FROM staged WHERE pid = {pid}"""
+        )
+        with TableWriter(folder / str(pid)) as writer:
+            calls.write_operators(sql, writer)
+            memory.write_blocks(sql, writer, start_ns)
+            memory.write_snapshots(sql, writer)
+            calls.write_accesses(sql, writer)
+            calls.write_spans(sql, writer, pid)
+            calls.write_frames(sql, writer)
+        steps.write_marks(sql, writer.folder, start_ns, end_ns)
+        processes.append(
+            Process(
+                folder=str(pid),
+                source="msMemScope dump",
+                is_dump=True,
+                pid=pid,
+                rank=rank or (by_device and device) or 0,
+                start_ns=start_ns,
+                end_ns=end_ns,
+                notes=notes + _what_is_missing(sql, writer.folder),
+            )
+        )
+    return processes
+
+
+def _what_is_missing(sql: duckdb.DuckDBPyConnection, folder: Path) -> list[str]:
+    notes = []
+    ((opened, closed),) = sql.sql(
+        "SELECT count_if(action = 'open'), count_if(action = 'close') FROM markers"
+    ).fetchall()
+    if (opened or 0) > (closed or 0):
+        notes.append(
+            "The dump has no last STOP_TRACE row. If it is cut off or its job was killed, it lacks "
+            "the blocks that were still live, which msMemScope writes last."
+        )
+    pools = {pool for (pool,) in sql.sql("SELECT DISTINCT pool FROM blocks").fetchall()}
+    if not pools:
+        notes.append("The dump has no MALLOC rows. Record with --events=alloc,free.")
+    elif FRAMEWORK_POOL not in pools:
+        peaks = sql.read_parquet(str(folder / "pool_totals.parquet")).aggregate(
+            "pool, device, max(allocated_bytes)"
+        )
+        listed = [
+            f"{pool} {format_size(peak)} on {on}" for pool, on, peak in sorted(peaks.fetchall())
+        ]
+        notes.append(f"The dump has no tensors' blocks. Other peaks: {', '.join(listed)}.")
+    elif not sql.sql("SELECT 1 FROM events WHERE event = 'FREE' LIMIT 1").fetchall():
+        notes.append(
+            "The dump has no FREE rows, so a block counts as live until its address is used again."
+        )
+    return notes

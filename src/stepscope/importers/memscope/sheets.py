@@ -1,0 +1,86 @@
+"""Reads a dump's CSV form in batches of text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.csv as arrow_csv
+
+from stepscope.importers.csv_files import read_csv
+from stepscope.importers.memscope import files
+from stepscope.importers.memscope.columns import DUMP, NUMBERS, TRACE, Layout, locate
+from stepscope.importers.sources import Advance, Candidate
+from stepscope.log.errors import StepscopeError
+
+# A smaller file may have been through a spreadsheet, and is read whole by the reader that copes.
+STREAMED_BYTES = 4 << 20
+_BLOCK_BYTES = 8 << 20
+
+
+def batches(
+    file: Candidate, notes: list[str], advance: Advance
+) -> Iterator[tuple[Layout, pa.Table]]:
+    is_trace = files.is_trace(file)
+    layout = TRACE if is_trace else DUMP
+    size = file.path.stat().st_size
+    if size > STREAMED_BYTES and file.head.startswith((b"ID,Event,", b"FuncInfo,")):
+        for batch in _stream(file, layout, notes):
+            yield layout, batch
+            advance(step := min(size, _BLOCK_BYTES))
+            size -= step
+    else:
+        sheet = read_csv(
+            file.path, files.is_trace_header if is_trace else files.is_dump_header, notes
+        )
+        locate(file.path, sheet.names, layout)
+        cells = {
+            column: sheet.integers(*names).cast(pa.string())
+            if column in NUMBERS
+            else sheet.raw(*names)
+            for column, names in layout.items()
+        }
+        yield layout, pa.table(cells)
+    advance(size)
+
+
+def _stream(file: Candidate, layout: Layout, notes: list[str]) -> Iterator[pa.Table]:
+    header = file.head.splitlines()[0].decode(errors="replace").split(",")
+    names = locate(file.path, header, layout)
+    uneven = rows = 0
+
+    def set_aside(row: arrow_csv.InvalidRow) -> str:
+        nonlocal uneven
+        uneven += 1
+        return "skip"
+
+    try:
+        with arrow_csv.open_csv(
+            file.path,
+            arrow_csv.ReadOptions(block_size=_BLOCK_BYTES, use_threads=False),
+            arrow_csv.ParseOptions(newlines_in_values=True, invalid_row_handler=set_aside),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(header, pa.binary())),
+        ) as reader:
+            for batch in reader:
+                rows += len(batch)
+                absent = pa.nulls(len(batch), pa.string())
+                yield pa.table({c: _text(batch[n]) if n else absent for c, n in names.items()})
+    except (pa.ArrowInvalid, OSError) as error:
+        if not rows:
+            raise StepscopeError(
+                f"{file.path} is damaged ({str(error)[:80]}). Copy it again."
+            ) from None
+        notes.append(f"{file.path.name} is damaged: only its first {rows:,} rows were read.")
+    if uneven:
+        notes.append(
+            f"{file.path.name} is cut off or damaged: rows that do not have the header's "
+            f"{len(header)} cells were left out ({uneven:,})."
+        )
+
+
+def _text(cells: pa.Array) -> pa.Array:
+    """A path in a stack may be in any encoding."""
+    try:
+        return cells.cast(pa.string())
+    except pa.ArrowInvalid:
+        return pa.array([cell.decode(errors="replace") for cell in cells.to_pylist()], pa.string())

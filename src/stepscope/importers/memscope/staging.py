@@ -1,0 +1,134 @@
+"""Turns the text of every layout into one table of typed events."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import duckdb
+import pyarrow as pa
+
+from stepscope.importers.memscope import databases, files, sheets
+from stepscope.importers.memscope.columns import DUMP, Layout
+from stepscope.importers.sources import Advance, Candidate, Source
+from stepscope.log.errors import StepscopeError
+from stepscope.store.tables import connect
+from stepscope.store.writer import TableWriter
+
+# Old dumps count microseconds whatever their header says, and such a date is unmistakable.
+_SETUP = r"""
+CREATE MACRO is_micros(time) AS time BETWEEN 1e15::BIGINT AND 1e16::BIGINT;
+CREATE MACRO nanos(time) AS if(is_micros(time), time * 1000, time);
+CREATE MACRO word(attr, key) AS nullif(regexp_extract(attr, '[{,] ?' || key || ': ?([^,}]*)', 1), '');
+CREATE MACRO number(attr, key) AS TRY_CAST(word(attr, key) AS BIGINT);
+CREATE MACRO stack_id(text) AS
+    if(text IN ('', '""', 'NA', '"NA"', 'N/A') OR text IS NULL, NULL, (hash(text) >> 12)::BIGINT + 1);
+CREATE TABLE staged (pid BIGINT, id BIGINT, time BIGINT, thread BIGINT, event VARCHAR, type VARCHAR,
+    name VARCHAR, device VARCHAR, address UBIGINT, allocation BIGINT, size BIGINT, total BIGINT,
+    used BIGINT, shadow BOOLEAN, detail VARCHAR, stack BIGINT, native BIGINT, coarse BOOLEAN,
+    whole BOOLEAN);
+CREATE TABLE texts (id BIGINT, text VARCHAR);
+CREATE TABLE traced (pid BIGINT, name VARCHAR, thread BIGINT, start_ns BIGINT, end_ns BIGINT);
+"""
+
+# Attr is not JSON, and its values may hold commas. `detail` is a MALLOC's owner, an ACCESS's type
+# and shape, and the whole of Attr for the rare events.
+_EVENTS = r"""INSERT INTO staged
+SELECT TRY_CAST(pid AS BIGINT), TRY_CAST(id AS BIGINT), nanos(stamp), TRY_CAST(thread AS BIGINT),
+    event, if(type = 'HOST' AND contains(plain, 'pinned:true'), 'HOST_PINNED', type),
+    CASE WHEN is_block THEN NULL WHEN event = 'MSTX' THEN regexp_replace(name, '(?s)^"(.*)"$', '\1')
+         ELSE name END,
+    CASE WHEN device IN ('N/A', '') THEN NULL WHEN device = 'host' THEN 'cpu' ELSE device END,
+    CASE WHEN is_block THEN coalesce(TRY_CAST(ptr AS UBIGINT), TRY_CAST(word(plain, 'addr') AS UBIGINT))
+         WHEN event = 'ACCESS' THEN TRY_CAST(coalesce(word(plain, 'addr'), ptr) AS UBIGINT) END,
+    if(event IN ('MALLOC', 'ACCESS'), number(plain, 'allocation_id'), NULL),
+    if(is_block OR event = 'ACCESS', abs(number(plain, 'size')), NULL) AS size,
+    if(is_block, number(plain, 'total'), NULL), if(is_block, number(plain, 'used'), NULL),
+    is_block AND contains(plain, 'shadow:true'),
+    CASE WHEN event IN ('FREE', 'OP_LAUNCH', 'KERNEL_LAUNCH') THEN NULL
+         WHEN event = 'ACCESS' THEN nullif(regexp_extract(plain, 'dtype:.*'), '')
+         WHEN event != 'MALLOC' THEN plain
+         WHEN NOT contains(plain, 'owner:') THEN NULL
+         WHEN is_json AND json_valid(attr) THEN attr ->> 'owner'
+         ELSE regexp_extract(plain, 'owner:(.*?)(,(inefficient\w*|shadow|MID|page_type|alloc_type|process_used|device_used|used|total):|}$)', 1)
+    END,
+    stack_id(python), stack_id(native), is_micros(stamp),
+    coalesce(stamp IS NOT NULL AND TRY_CAST(pid AS BIGINT) IS NOT NULL AND event != ''
+             AND (NOT is_block OR size IS NOT NULL AND ends_with(plain, '}')), false)
+FROM (SELECT *, TRY_CAST(time AS BIGINT) AS stamp, event IN ('MALLOC', 'FREE') AS is_block,
+          starts_with(attr, '{"') AS is_json,
+          if(contains(attr, '"'), replace(attr, '"', ''), coalesce(attr, '')) AS plain FROM batch)"""
+
+_TEXTS = """INSERT INTO texts SELECT DISTINCT stack_id(text) AS id, text
+    FROM (SELECT python AS text FROM batch UNION ALL SELECT native FROM batch)
+    WHERE text != '' AND id IS NOT NULL AND id NOT IN (SELECT texts.id FROM texts)"""
+
+_TRACED = """INSERT INTO traced SELECT TRY_CAST(pid AS BIGINT), trim(name, '"'),
+    TRY_CAST(thread AS BIGINT), nanos(TRY_CAST(time AS BIGINT)), nanos(TRY_CAST(end_time AS BIGINT))
+    FROM batch"""
+
+
+def stage(source: Source, notes: list[str], advance: Advance) -> duckdb.DuckDBPyConnection:
+    """A database with `staged`, the `texts` of its stacks, and the `traced` Python calls."""
+    sql = connect()
+    sql.execute("SET preserve_insertion_order = false")
+    sql.execute(_SETUP)
+    failures = []
+    for path in source.files:
+        try:
+            for layout, batch in _batches(Candidate(path), notes, advance):
+                sql.register("batch", batch)
+                sql.execute(f"{_EVENTS}; {_TEXTS}" if layout is DUMP else _TRACED)
+                sql.unregister("batch")
+        except StepscopeError as error:
+            failures.append(error)
+    good, bad, coarse = sql.sql(
+        "SELECT count_if(whole), count_if(NOT whole), bool_or(coarse) FROM staged"
+    ).fetchall()[0]
+    if not good:
+        raise next(iter(failures), None) or StepscopeError(
+            f"{source.root} has a dump's header but no whole row. Record it again; "
+            "msMemScope writes rows only between start() and stop()."
+        )
+    notes += [f"Left out: {error}" for error in failures]
+    if bad:
+        notes.append(
+            f"Rows that are cut off or lack a time, process or size were left out ({bad:,})."
+        )
+        sql.execute("DELETE FROM staged WHERE NOT whole")
+    if len(source.files) > 1:
+        _drop_repeats(sql)
+    if coarse:
+        _part_ties(sql)
+    return sql
+
+
+def write(sql: duckdb.DuckDBPyConnection, writer: TableWriter, table: str, select: str) -> None:
+    for batch in sql.sql(select).to_arrow_reader(1 << 17):
+        writer.add_arrow(table, batch)
+
+
+def _batches(
+    file: Candidate, notes: list[str], advance: Advance
+) -> Iterator[tuple[Layout, pa.Table]]:
+    if files.is_database(file):
+        yield from databases.batches(file.path, notes)
+        advance(file.path.stat().st_size)
+    else:
+        yield from sheets.batches(file, notes, advance)
+
+
+def _drop_repeats(sql: duckdb.DuckDBPyConnection) -> None:
+    """Rows of no device are in each device's file, and a tree may hold both formats."""
+    sql.execute(
+        """DELETE FROM staged WHERE rowid IN (SELECT rowid FROM staged
+            QUALIFY row_number() OVER (PARTITION BY pid, id, time ORDER BY rowid) > 1)"""
+    )
+
+
+def _part_ties(sql: duckdb.DuckDBPyConnection) -> None:
+    """Events of one microsecond get nanoseconds in the order of their ids."""
+    sql.execute(
+        """UPDATE staged SET time = time + least(place, 999)
+        FROM (SELECT rowid AS row, row_number() OVER (PARTITION BY pid, time ORDER BY id) - 1 AS place
+              FROM staged WHERE coarse) WHERE row = staged.rowid AND place > 0"""
+    )
