@@ -64,8 +64,7 @@ class Tables:
         return bool(self._files(table))
 
     def execute(self, sql: str, /, **parameters: object) -> duckdb.DuckDBPyConnection:
-        for table in (set(re.findall(r"\w+", sql.lower())) & TABLES.keys()) - self._views:
-            self.create_view(table)
+        self._create_views_for(sql)
         try:
             return self._cursor.execute(sql, parameters or None)
         except duckdb.IOException as error:
@@ -91,7 +90,8 @@ class Tables:
         return dict(arrays)
 
     def arrow(self, sql: str, /, **parameters: object) -> pa.Table:
-        return self.execute(sql, **parameters).to_arrow_table()
+        self._create_views_for(sql)
+        return self._cursor.sql(sql, params=parameters or None).to_arrow_table()
 
     def batches(self, sql: str, /, **parameters: object) -> Iterator[list[tuple[Any, ...]]]:
         """Rows a few thousand at a time. Run nothing else until they are used up."""
@@ -102,6 +102,10 @@ class Tables:
     def register(self, name: str, data: pa.Table | Mapping[str, Any]) -> None:
         """Make columns visible to later queries under `name`."""
         self._cursor.register(name, pa.table(data))
+
+    def _create_views_for(self, sql: str) -> None:
+        for table in (set(re.findall(r"\w+", sql.lower())) & TABLES.keys()) - self._views:
+            self.create_view(table)
 
     def create_view(self, table: str) -> None:
         columns = TABLES[table].columns
