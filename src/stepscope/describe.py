@@ -14,7 +14,7 @@ __all__ = ["describer"]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class describer:  # noqa: N801  (it is used like a function)
+class describer:
     """Labels what a function or a `with` block allocates, or one tensor or block address."""
 
     def __init__(self, target: object = None, /, owner: str | None = None) -> None:

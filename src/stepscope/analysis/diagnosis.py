@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import signal
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
 from stepscope.analysis.findings import Finding, Verdict
 from stepscope.analysis.leaks.verdict import find_leaks
+from stepscope.analysis.memory.corruption import find_corruption
+from stepscope.analysis.memory.oom import find_oom
+from stepscope.analysis.memory.peak import Peak, Snapshot, find_peaks, find_snapshots
+from stepscope.analysis.memory.waste import find_waste
 from stepscope.analysis.timing.profile import Timing, analyse_time
 from stepscope.log.options import FINDING_KINDS
 from stepscope.store.manifest import Manifest
 from stepscope.store.run import Run
 from stepscope.store.schema import FRAMEWORK_POOL
-
-_ANALYSES = (find_leaks,)
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,10 @@ class ProcessSummary:
     clock: str | None
     peak_bytes: dict[str, int]
     source: str | None
+    origin: str | None
     timing: Timing | None
+    peaks: list[Peak]
+    snapshots: list[Snapshot]
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Diagnosis:
     processes: list[ProcessSummary]
     findings: list[Finding]  # gravest first
     notes: list[str]
+    asked: frozenset[str] = frozenset()
 
 
 def diagnose(run: Run, asked: frozenset[str] = frozenset()) -> Diagnosis:
@@ -41,9 +47,10 @@ def diagnose(run: Run, asked: frozenset[str] = frozenset()) -> Diagnosis:
     processes = run.each_process()
     all_ranks = {one.process.rank for one in processes}
     noted_by: defaultdict[str, set[int]] = defaultdict(set)
+    origins = Counter(rank for rank, _ in {(p.process.rank, p.process.origin) for p in processes})
     summaries = []
     for one in processes:
-        summary, own = _diagnose_process(one, asked)
+        summary, own = _diagnose_process(one, asked, shares_rank=origins[one.process.rank] > 1)
         summaries.append(summary)
         verdict.findings += own.findings
         for note in own.notes:
@@ -52,18 +59,25 @@ def diagnose(run: Run, asked: frozenset[str] = frozenset()) -> Diagnosis:
         some = ", ".join(map(str, sorted(ranks)))
         verdict.notes.append(note if ranks == all_ranks else f"Rank {some}: {note}")
     verdict.findings.sort(key=lambda f: (FINDING_KINDS.index(f.kind), -(f.bytes or 0)))
-    return Diagnosis(summaries, verdict.findings, list(dict.fromkeys(verdict.notes)))
+    return Diagnosis(summaries, verdict.findings, list(dict.fromkeys(verdict.notes)), asked)
 
 
-def _diagnose_process(run: Run, asked: frozenset[str]) -> tuple[ProcessSummary, Verdict]:
+def _diagnose_process(
+    run: Run, asked: frozenset[str], *, shares_rank: bool
+) -> tuple[ProcessSummary, Verdict]:
     process = run.process
     verdict = Verdict(notes=list(process.notes))
-    for analysis in _ANALYSES:
-        verdict.extend(analysis(run))
+    leaks = find_leaks(run)
+    verdict.extend(leaks)
+    verdict.extend(find_oom(run, leaks.findings))
+    verdict.extend(find_corruption(run))
+    verdict.extend(find_waste(run, "waste" in asked))
     timing = analyse_time(run, verdict)
-    worker = f", in worker process {process.pid}" if process.is_worker else ""
+    where = f", in worker process {process.pid}" if process.is_worker else ""
+    if shares_rank and process.origin:
+        where += f", in {process.origin}"
     verdict.findings = [
-        replace(finding, rank=process.rank, pid=process.pid, summary=finding.summary + worker)
+        replace(finding, rank=process.rank, pid=process.pid, summary=finding.summary + where)
         for finding in verdict.findings
     ]
     return _summarise(run, timing), verdict
@@ -85,7 +99,10 @@ def _summarise(run: Run, timing: Timing | None) -> ProcessSummary:
         clock=steps.clock,
         peak_bytes=dict(peaks),
         source=process.source,
+        origin=process.origin,
         timing=timing,
+        peaks=find_peaks(run),
+        snapshots=find_snapshots(run),
     )
 
 

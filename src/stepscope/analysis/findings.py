@@ -21,6 +21,7 @@ class Finding:
     steps: tuple[int, int] | None = None
     address: int | None = None
     details: dict[str, str] = field(default_factory=dict)  # the lines under the summary, by label
+    data: dict[str, object] = field(default_factory=dict)  # what only programs get, by kind
 
 
 @dataclass

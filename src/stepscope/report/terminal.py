@@ -8,6 +8,7 @@ from stepscope.analysis.diagnosis import Diagnosis, ProcessSummary
 from stepscope.analysis.findings import Finding
 from stepscope.log.units import count_of, format_size
 from stepscope.report.console import print_line
+from stepscope.report.memory import print_owners, print_peak
 from stepscope.report.timing import print_timing
 
 _MOST_FINDINGS = 10
@@ -26,9 +27,12 @@ def print_report(console: Console, diagnosis: Diagnosis, path: str) -> None:
         print_line(console, "note", note, "yellow")
     if (more := len(diagnosis.notes) - _MOST_NOTES) > 0:
         print_line(console, "note", f"and {more} more; --json lists them all", "yellow")
+    print_peak(console, diagnosis.processes)
     where = "Read from" if any(process.source for process in diagnosis.processes) else "Stored in"
     print_line(console, "seen", f"{_overview(diagnosis.processes)}.  {where} {path}")
     print_timing(console, diagnosis.processes)
+    if "owners" in diagnosis.asked:
+        print_owners(console, diagnosis.processes)
 
 
 def _print_finding(console: Console, finding: Finding, with_rank: bool) -> None:

@@ -85,8 +85,8 @@ judged AS (
         WHEN phase = 'forward' THEN
             CASE WHEN free_stack = stack THEN 'temporaries' ELSE 'activations' END
         WHEN next_phase = 'forward' AND reaches_it AND stack IN (FROM input_stacks) THEN 'inputs'
-        WHEN dies_in_pass AND (free_stack IS NOT NULL OR next_phase = 'backward')
-            THEN 'activations'
+        WHEN dies_in_pass AND free_stack IS NOT NULL THEN 'activations'
+        WHEN next_phase = 'backward' AND reaches_it AND free_ns IS NOT NULL THEN 'activations'
         WHEN free_stack = stack OR NOT reaches_it THEN 'temporaries'
         ELSE 'other' END AS role
     FROM facts),
@@ -112,7 +112,8 @@ _READ_STACKS = """
     JOIN (FROM blocks WHERE stack IN (SELECT stack FROM chosen WHERE phase IS NULL)) b USING (block)
     JOIN operators o ON o.op = a.op WHERE NOT a.is_write AND o.stack != b.stack"""
 _RENEWED_STACKS = """
-    SELECT stack FROM blocks GROUP BY stack HAVING count(*) > 1 AND 2 * count(free_ns) >= count(*)"""
+    SELECT stack FROM blocks GROUP BY stack
+    HAVING count(*) > 1 AND 2 * count(free_ns) >= count(*)"""
 
 
 def create_block_owners(run: Run, where: str = "true", name: str = "block_owners") -> None:
