@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from stepscope.analysis.memory.changes import MemoryChanges, memory_changes
 from stepscope.analysis.timing.changes import TimeChange, time_changes
 from stepscope.log.errors import StepscopeError
+from stepscope.log.units import count_of
 from stepscope.store.run import Run
 
 
@@ -20,6 +22,7 @@ class Comparison:
     baseline: str
     other: str
     time: dict[str, list[TimeChange]]
+    memory: MemoryChanges | None
     notes: list[str]
 
 
@@ -62,4 +65,26 @@ def compare(baseline: Side, other: Side) -> Comparison:
             "Times cannot be compared: a side has no operators or kernels. "
             "Record both with --profile or --ops all."
         )
-    return Comparison(baseline.label, other.label, time, notes)
+    memory = memory_changes(baseline.run, other.run)
+    notes += _memory_notes(baseline.run, other.run, memory)
+    return Comparison(baseline.label, other.label, time, memory, notes)
+
+
+def _memory_notes(baseline: Run, other: Run, memory: MemoryChanges | None) -> list[str]:
+    if memory is None:
+        return ["Memory cannot be compared: a side has no record of it."]
+    if not (baseline.has("blocks") and other.has("blocks")):
+        return ["Only the peaks of memory can be compared: a side has no blocks."]
+    notes = []
+    if memory.operators is None:
+        notes.append(
+            "Allocations are not matched to operators: the sides do not both have operators, "
+            "or both kernels. Record both with --ops all."
+        )
+    before, after = (side.value("SELECT count(*) FROM steps") for side in (baseline, other))
+    if before and after and before != after:
+        notes.append(
+            f"A has {count_of(before, 'step')} and B has {after:,}, so the extra steps' blocks "
+            "count as changes. Pick one step of each with --steps."
+        )
+    return notes

@@ -66,10 +66,19 @@ def find_waste(run: Run, asked: bool) -> Verdict:
 
 def _devices(run: Run, pool: Pool) -> list[tuple[Curve, Ints]]:
     """Each device's curve, and the sites of its blocks. Without stacks, like blocks are a site."""
+    # Where operators were not recorded, a block joins the likeliest site of its stack.
     columns = run.arrays(
-        """SELECT block, hash(device) AS device,
-            hash(stack, forward_stack, operator, if(stack IS NULL, size_bytes, 0)) AS site
-        FROM blocks WHERE pool = $pool AND (device = 'cpu') = $on_host""",
+        """WITH own AS (
+            SELECT block, device, stack, size_bytes, free_ns - alloc_ns AS life, operator,
+                hash(stack, forward_stack, operator, if(stack IS NULL, size_bytes, 0)) AS site
+            FROM blocks WHERE pool = $pool AND (device = 'cpu') = $on_host),
+        by_size AS (
+            SELECT stack, size_bytes, arg_max(site, life) AS site, max(life) AS life FROM own
+            WHERE operator IS NOT NULL AND stack IS NOT NULL GROUP BY stack, size_bytes),
+        by_stack AS (SELECT stack, arg_max(site, life) AS site FROM by_size GROUP BY stack)
+        SELECT block, hash(device) AS device,
+            if(operator IS NULL, coalesce(by_size.site, by_stack.site, own.site), own.site) AS site
+        FROM own LEFT JOIN by_size USING (stack, size_bytes) LEFT JOIN by_stack USING (stack)""",
         pool=pool.name,
         on_host=pool.on_host,
     )

@@ -38,7 +38,7 @@ def story_of(run: Run, pool: Pool, waste: Waste) -> Story:
     )
     before = next((use for use in uses[::-1] if use.time_ns <= waste.since), None)
     after = next((use for use in uses if use.time_ns >= waste.until), None)
-    # Training goes on around the block's birth, the ends of its spell, or not at all.
+    # What backward or the optimizer makes, uses or frees is theirs, not a variable's.
     around = run.row(
         """SELECT bool_or(backward AND $made BETWEEN start_ns AND end_ns) AS gradient,
             bool_or(backward AND $until BETWEEN start_ns AND end_ns) AS activation,
@@ -65,8 +65,10 @@ def story_of(run: Run, pool: Pool, waste: Waste) -> Story:
 def can_mend(run: Run, pool: Pool, curve: Curve, waste: Waste, story: Story) -> bool:
     """Whether one line of the user's own would do it, at no cost."""
     block = story.block
+    born = pool.alloc_ns[waste.members]
+    seen = waste.members[~pool.blind.touches(born, born)]
     # Many blocks at once are a data set, a buffer, collected results or a leak.
-    if story.role or block.by_collector or curve.most_at_once(waste.members) > 2:
+    if story.role or block.by_collector or curve.most_at_once(seen) > 2:
         return False
     made = _user_frames(run, block.stack)
     if waste.kind == "early":

@@ -1,0 +1,94 @@
+"""The blocks that only one of two sides allocates, by module and line."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import pyarrow as pa
+
+from stepscope.analysis.memory.changes_operators import NEW_BLOCKS, has_calls
+from stepscope.store.run import Run
+
+Group = dict[str, Any]  # like blocks of one side, and their number
+
+_SCHEMA = pa.schema(
+    [
+        *((name, pa.string()) for name in ("device", "module", "file")),
+        ("line", pa.int64()),
+        *((name, pa.string()) for name in ("code", "operator")),
+        *((name, pa.int64()) for name in ("size_bytes", "change_blocks", "change_bytes")),
+    ]
+)
+
+
+def changed_blocks(baseline: Run, other: Run) -> pa.Table:
+    """Blocks added and gone, the largest change first. The change is negative for those gone.
+
+    The columns are `device`, `module`, `file`, `line`, `code`, `operator`, `size_bytes` (of one
+    block), `change_blocks` and `change_bytes`.
+    """
+    sides = baseline, other
+    # What only one side knows would make every block look new.
+    known = {
+        "lines": all(side.has("sites") for side in sides),
+        "modules": all(side.has("modules") for side in sides),
+        "operators": all(has_calls(side, "operators") for side in sides),
+    }
+    old, new = (_groups(side, known) for side in sides)
+    _cancel(old, new, lambda group: (group["file"], group["line"], group["code"]))
+    # An edit moves the lines below it, so what is left is matched by its text.
+    _cancel(old, new, lambda group: group["code"] or (group["file"], group["line"]))
+    rows = [
+        {**group, "change_blocks": count, "change_bytes": count * group["size_bytes"]}
+        for sign, groups in ((1, new), (-1, old))
+        for group in groups
+        if (count := sign * group["blocks"])
+    ]
+    rows.sort(key=lambda row: -abs(row["change_bytes"]))
+    return pa.Table.from_pylist(rows, _SCHEMA)
+
+
+def device_kind(device: str | None) -> str:
+    """Ranks have devices of one kind, under different numbers."""
+    return (device or "").partition(":")[0]
+
+
+def _groups(run: Run, known: dict[str, bool]) -> list[Group]:
+    # Backward's blocks are traced to their forward line and module only along with operators.
+    groups: list[Group] = run.arrow(
+        f"""WITH made AS (
+            SELECT device, coalesce(size_bytes, 0) AS size_bytes,
+                CASE WHEN $lines THEN if($operators, coalesce(forward_stack, stack), stack) END
+                    AS stack,
+                CASE WHEN $modules AND ($operators OR forward_stack IS NULL) THEN module END
+                    AS module,
+                CASE WHEN $operators THEN operator END AS operator, count(*) AS blocks
+            {NEW_BLOCKS} GROUP BY 1, 2, 3, 4, 5),
+        paths AS (SELECT address, arg_max(name, time_ns) AS path FROM module_names GROUP BY ALL)
+        SELECT device, coalesce(nullif(path, ''), type) AS module, file, line, code, operator,
+            size_bytes, sum(blocks)::BIGINT AS blocks
+        FROM made LEFT JOIN sites USING (stack) LEFT JOIN modules USING (module)
+            LEFT JOIN paths USING (address)
+        GROUP BY 1, 2, 3, 4, 5, 6, 7 ORDER BY ALL""",
+        **known,
+    ).to_pylist()
+    return groups
+
+
+def _cancel(old: list[Group], new: list[Group], place: Callable[[Group], Hashable]) -> None:
+    """Takes the blocks that both sides have off their counts."""
+
+    def key(group: Group) -> Hashable:
+        alike = group["module"], group["operator"], group["size_bytes"]
+        return device_kind(group["device"]), place(group), alike
+
+    waiting = defaultdict(list)
+    for group in old:
+        waiting[key(group)].append(group)
+    for group in new:
+        for match in waiting.get(key(group), ()):
+            both = min(group["blocks"], match["blocks"])
+            group["blocks"] -= both
+            match["blocks"] -= both
