@@ -14,6 +14,7 @@ _LIBRARY = re.compile(
     | /lib(64)?/python\d\.\d+t?/
     | /torchinductor_[^/]*/
     | (^|/)torch(_npu)?/   # checkouts of torch, and the shortened paths in profilers' traces
+    | /compat/src/msmemscope/   # the drop-in, when it is installed editable
     | /bin/[^/.]+$         # console scripts, such as torchrun
     | ^<(?!stdin|string|ipython-input|python-input)
     """,

@@ -1,0 +1,3 @@
+from msmemscope.command import main
+
+raise SystemExit(main())

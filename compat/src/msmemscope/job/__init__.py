@@ -1,0 +1,1 @@
+"""Runs inside the job. Like stepscope's recorder, it loads nothing heavy."""

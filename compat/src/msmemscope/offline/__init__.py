@@ -1,0 +1,1 @@
+"""Runs outside the job, and may load DuckDB."""
