@@ -1,6 +1,9 @@
 """Small Ascend profiles whose tables can be worked out by hand."""
 
+import contextlib
+import gzip
 import json
+import sqlite3
 
 import pytest
 
@@ -187,3 +190,23 @@ def test_memory(tmp_path):
 def test_damage_names_the_file_and_cause(tmp_path, name, content, cause):
     with pytest.raises(StepscopeError, match=f"{name}.*{cause}"):
         open_any(write(tmp_path, {name: content}) / name)
+
+
+def test_a_gzipped_database_is_read(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "plain.db")) as database:
+        database.executescript(
+            """CREATE TABLE StepTraceTime (step TEXT, computing REAL, free REAL);
+            INSERT INTO StepTraceTime VALUES ('4', 2.5, 1);"""
+        )
+    packed = tmp_path / "analysis.db.gz"
+    packed.write_bytes(gzip.compress((tmp_path / "plain.db").read_bytes()))
+    assert rows(open_any(packed), "SELECT step, computing_ns FROM reported_steps") == [(4, 2500)]
+
+
+def test_gzipped_files_are_known_by_their_plain_names(tmp_path):
+    write(tmp_path, {"kernel_details.csv": KERNELS, "trace_view.json.gz": ""})
+    (tmp_path / "kernel_details.csv.gz").write_bytes(gzip.compress(KERNELS.encode()))
+    run = open_any(tmp_path)
+    (process,) = run.manifest.processes
+    assert rows(run, "SELECT count(*) FROM device_tasks") == [(2,)]
+    assert process.notes == ["trace_view.json.gz is empty, and was left out."]

@@ -81,3 +81,16 @@ def test_uneven_rows_are_noted_if_rare_and_refused_if_not(tmp_path):
 def test_a_header_alone_is_an_empty_table(tmp_path):
     sheet, _ = read(tmp_path, "Name,Time(us)")
     assert sheet.integers("Time(us)").to_pylist() == []
+
+
+def test_a_cut_gzip_stream_yields_its_whole_rows(tmp_path):
+    stored = gzip.compress(b"Name,Time(us)\na,100\nb,23456\n", compresslevel=0)
+    sheet, notes = read(tmp_path, stored[: stored.index(b"456")])
+    assert sheet.integers("Time(us)").to_pylist() == [100]
+    assert "cut off" in notes[0]
+
+
+def test_a_last_cell_that_may_be_cut_is_noted(tmp_path):
+    sheet, notes = read(tmp_path, "Name,Time(us)\na,100\nb,23")
+    assert len(sheet) == 2
+    assert "may be cut" in notes[0]

@@ -2,13 +2,13 @@ import dataclasses
 import json
 
 import pytest
-
 from built_run import build_run
+from support import command, report_of
+
 from stepscope.analysis.comparison import compare, pick_side
 from stepscope.analysis.timing.steps import step_times
 from stepscope.log.errors import StepscopeError
 from stepscope.report.export import chrome
-from support import command, report_of
 
 
 def step(number, start, end):
@@ -42,7 +42,7 @@ def test_step_is_split_by_the_vendors_rules(tmp_path):
 
     first, second = (dataclasses.astuple(time)[1:-1] for time in step_times(run))
 
-    # step, computing, not overlapped, overlapped, communication, free, stage, bubble, ..., preparing
+    # step, computing, not overlapped, overlapped, communication, free, stage, bubble, and so on
     assert first == (1, 30, 30, 5, 35, 10 + 40, 110 - 10, 10, 20, 10)
     assert second == (2, 10, 0, 0, 0, 0, 10, 0, 0, 20)
 
@@ -149,3 +149,67 @@ def test_export_never_overwrites(two_steps, tmp_path):
 
     assert done.returncode == 2 and "already exists" in done.stderr
     assert (list(mine.parent.iterdir()), mine.read_text()) == ([mine], "mine")
+
+
+def test_profilers_own_tasks_do_not_stretch_a_recording_without_steps(tmp_path):
+    marks = [task(at, at + 1, "other", is_kernel=False) for at in (1, 9000)]
+    busy = [task(at, at + 10) for at in (100, 110, 120)]
+
+    (finding,) = report_of(build_run(tmp_path / "a", device_tasks=marks + busy))["findings"]
+    lone = report_of(build_run(tmp_path / "b", device_tasks=marks + busy[:1]))
+
+    assert finding["summary"].startswith("compute-bound: npu:0 computes for 100%")
+    assert not lone["findings"] and "too little work" in lone["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("last", "communication"),
+    [
+        pytest.param([call(4, "aten::add_", 90, 95, is_primary=True)], 70, id="next operator"),
+        pytest.param([], 80, id="end of the step"),
+        pytest.param([call(4, "gloo:all_reduce", 21, 70, "range", thread=2)], 50, id="gloo"),
+    ],
+)
+def test_waiting_for_a_collective_on_the_cpu_is_communication(tmp_path, last, communication):
+    operators = [
+        call(1, "aten::mm", 0, 10, is_primary=True),
+        call(2, "aten::mm", 10, 20, is_primary=True),
+        call(3, "c10d::allreduce_", 20, 22, is_primary=True),
+    ]
+    run = build_run(tmp_path, steps=[step(1, 0, 100)], operators=operators + last)
+
+    (finding,) = report_of(run)["findings"]
+
+    assert finding["summary"].startswith("communication-bound")
+    assert [time.communication_ns for time in step_times(run)] == [communication]
+
+
+@pytest.mark.parametrize(("waited", "is_blamed"), [(1, False), (50, True)])
+def test_a_sync_is_blamed_only_if_it_waited(tmp_path, waited, is_blamed):
+    waits = [
+        {"name": "sync", "waits": True, "thread": 1, "start_ns": at, "end_ns": at + waited}
+        for at in (100, 200)
+    ]
+    run = build_run(tmp_path, steps=[step(1, 0, 1000)], device_tasks=SHORT_KERNELS, api_calls=waits)
+
+    (finding,) = report_of(run)["findings"]
+
+    assert ("take synchronize() out" in finding["details"]["fix"]) == is_blamed
+
+
+def test_profiles_of_one_rank_are_told_apart(tmp_path):
+    for name in ("before", "after"):
+        rows = "Step,Computing,Free\n1,90,10\n"
+        (tmp_path / f"{name}.csv").write_text(rows)
+
+    shown = command("report", tmp_path).stdout
+
+    for name in ("before", "after"):
+        assert f"from  {name}.csv" in shown and f"Step time of {name}.csv" in shown
+
+
+def test_summaries_make_no_chrome_trace(tmp_path):
+    run = build_run(tmp_path, reported_steps=[{"step": 1, "computing_ns": 5}])
+
+    with pytest.raises(StepscopeError, match="no timed events"):
+        chrome.write_trace([run], tmp_path / "trace.json")

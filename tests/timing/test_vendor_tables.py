@@ -8,10 +8,10 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from support import SHARED, needs_shared, report_of
 
 from stepscope.importers.opening import open_any
 from stepscope.report.export.ascend import write_profiles
-from support import SHARED, needs_shared, report_of
 
 pytestmark = needs_shared
 

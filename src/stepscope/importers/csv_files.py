@@ -145,7 +145,8 @@ class Sheet:
 
 def read_csv(path: Path, is_header: Callable[[Set[str]], bool], notes: list[str]) -> Sheet:
     """`is_header` is given the keys of each early line, so that titles above it are skipped."""
-    text = _decode(_read(path))
+    data, is_cut = _read(path)
+    text = _decode(data)
     header = next((h for h in _first_lines(text) if is_header({key(n) for n in h[0]})), None)
     if header is None:
         raise StepscopeError(f"{path} lacks the header that such a table has. {_RESAVE}")
@@ -181,6 +182,11 @@ def read_csv(path: Path, is_header: Callable[[Set[str]], bool], notes: list[str]
             f"{path} is damaged: the row {uneven[0][:60]!r} does not have the header's "
             f"{len(names)} cells. {_RESAVE}"
         )
+    elif is_cut:
+        cells = cells if text.endswith("\n") else cells.slice(0, max(0, cells.num_rows - 1))
+        notes.append(f"{path.name} is cut off: only its {cells.num_rows:,} whole rows were read.")
+    elif cells.num_rows and not text.rstrip(" \t\x1a").endswith(("\n", "\r")):
+        notes.append(f"{path.name} does not end with a line break, so its last cell may be cut.")
     cells = pa.table([pc.utf8_trim_whitespace(column) for column in cells.columns], places)
     filled = pa.repeat(False, cells.num_rows)
     for column in cells.columns:
@@ -192,11 +198,17 @@ def _any(cells: pa.Array, pattern: str) -> bool:
     return bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path) -> tuple[bytes, bool]:
+    """The content, and whether it is of a gzip stream that ends early."""
     try:
         data = path.read_bytes()
-        return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-    except (OSError, EOFError, zlib.error) as error:
+        if not data.startswith(b"\x1f\x8b"):
+            return data, False
+        try:
+            return gzip.decompress(data), False
+        except EOFError:
+            return zlib.decompressobj(wbits=31).decompress(data), True
+    except (OSError, zlib.error) as error:
         raise StepscopeError(f"cannot read {path}: {error}. Copy it again.") from None
 
 

@@ -11,7 +11,7 @@ from stepscope.analysis.timing.steps import StepTime
 from stepscope.log.units import format_time
 from stepscope.report.console import print_table
 
-_MOST_STEPS, _MOST_ROWS = 16, 5
+_MOST_STEPS, _MOST_ROWS, _MOST_PROFILES = 16, 5, 4
 _STEP_COLUMNS = {
     "Computing": "computing_ns",
     "Communication": "communication_ns",
@@ -27,9 +27,17 @@ def print_timing(console: Console, processes: list[ProcessSummary]) -> None:
     timed = [(process.rank, process.timing) for process in processes if process.timing]
     if not timed:
         return
-    _print_steps(console, [(rank, step) for rank, timing in timed for step in timing.steps])
+    # One rank's profiles can be unrelated, or repeat step numbers, so each gets its own table.
+    together = [(rank, step) for rank, one in timed if not one.origin for step in one.steps]
+    _print_steps(console, together)
+    apart = [(rank, one) for rank, one in timed if one.origin]
+    for rank, one in apart[:_MOST_PROFILES]:
+        _print_steps(console, [(rank, step) for step in one.steps], f" of {one.origin}")
+    if len(apart) > _MOST_PROFILES:
+        console.print(f"Steps of {_MOST_PROFILES} of {len(apart):,} profiles; --json has all.")
     rank, timing = timed[0]
     whose = f" of rank {rank}" if len({rank for rank, _ in timed}) > 1 else ""
+    whose = f" of {timing.origin}" if timing.origin else whose
     on_device = any(kernel.device != "cpu" for kernel in timing.kernels)
     if on_device:
         _print_kernels(console, timing, whose)
@@ -56,7 +64,7 @@ def _title(text: str, rows: list[Statistic] | list[StepTime]) -> str:
     return text + (" (the profiler's own summary)" if any(row.reported for row in rows) else "")
 
 
-def _print_steps(console: Console, steps: list[tuple[int, StepTime]]) -> None:
+def _print_steps(console: Console, steps: list[tuple[int, StepTime]], whose: str = "") -> None:
     several = len({(rank, step.device) for rank, step in steps}) > 1
     rows = [
         ([rank, step.device] if several else [])
@@ -64,7 +72,7 @@ def _print_steps(console: Console, steps: list[tuple[int, StepTime]]) -> None:
         + [_microseconds(getattr(step, name)) for name in _STEP_COLUMNS.values()]
         for rank, step in steps[:_MOST_STEPS]
     ]
-    title = _title("Step time, in microseconds", [step for _, step in steps])
+    title = _title(f"Step time{whose}, in microseconds", [step for _, step in steps])
     if len(steps) > _MOST_STEPS:
         title += f"; {_MOST_STEPS} of {len(steps):,} rows, and --json has all"
     print_table(

@@ -9,6 +9,7 @@ import numpy as np
 from stepscope.analysis.findings import Finding
 from stepscope.analysis.sites import Line, line_of
 from stepscope.analysis.timing.intervals import Intervals
+from stepscope.analysis.timing.scope import tasks_of
 from stepscope.analysis.timing.statistics import Statistic
 from stepscope.analysis.timing.steps import DeviceTime, StepTime
 from stepscope.analysis.timing.syncs import Sync
@@ -17,6 +18,8 @@ from stepscope.store.run import Run
 
 # A stall is the verdict from this share of the step on, even if computing takes more.
 _SERIOUS_SHARE = {"input-bound": 1 / 4, "communication-bound": 1 / 4, "host-bound": 1 / 3}
+# A shorter wait means that the queue was empty already, so removing it gains nothing.
+_COSTLY_SYNC_SHARE = 1 / 100
 _LOADING = "data loading"
 _LOADER = "(name LIKE 'enumerate(Data%' OR name LIKE '%data/dataloader.py(%): __next__')"
 
@@ -117,21 +120,20 @@ def bottleneck(run: Run, budget: Budget, kernels: list[Statistic], syncs: list[S
     if bound == "input-bound":
         line = _busiest_line(run, f"operators WHERE {_LOADER}")
     elif bound == "communication-bound":
-        line = _busiest_line(run, _launchers("kind = 'communication'"))
+        line = _busiest_line(run, _launchers(run, "communication"))
     elif bound == "compute-bound" and kernels:
         total = sum(kernel.total_ns for kernel in kernels) or 1
         details["top"] = ", ".join(f"{k.name[:60]} {k.total_ns / total:.0%}" for k in kernels[:3])
         operator = kernels[0].name
-        on_device = run.has("device_tasks")
-        source = _launchers("kind = 'compute'") if on_device else "operators WHERE is_primary"
-        line = _busiest_line(run, source)
+        line = _busiest_line(run, _launchers(run, "compute"))
     elif bound == "host-bound":
         idle = {name: ns for name, ns in budget.idle_by_activity.items() if name != _LOADING}
         fix = _HOST_FIXES.get(max(idle, key=idle.__getitem__, default=""), fix)
         line = _busiest_line(run, "operators WHERE is_primary", "count(*)")
         if syncs and syncs[0].count >= 2 * count:
             line = Line(syncs[0].file, syncs[0].line, syncs[0].code) if syncs[0].file else line
-            fix = f"take {syncs[0].call} out of the step, since it drains the queue; then {fix}"
+            if syncs[0].waited_ns >= _COSTLY_SYNC_SHARE * budget.total_ns:
+                fix = f"take {syncs[0].call} out of the step, since it drains the queue; then {fix}"
     if line.file:
         details["at"] = str(line)
 
@@ -182,12 +184,12 @@ def _evidence(budget: Budget, syncs: list[Sync], steps: int) -> dict[str, str]:
 
 
 def _percent(share: float) -> str:
-    return f"{share:.1%}" if 0.99 < share < 1 else f"{share:.0%}"
+    return f"{share:.1%}" if 0.99 < share < 0.9995 else f"{share:.0%}"
 
 
-def _launchers(condition: str) -> str:
+def _launchers(run: Run, kind: str) -> str:
     return f"""(SELECT t.start_ns, t.end_ns, stack, forward_stack
-        FROM (FROM device_tasks WHERE {condition}) AS t JOIN operators USING (op))"""
+        FROM (FROM {tasks_of(run)} WHERE kind = '{kind}') AS t JOIN operators USING (op))"""
 
 
 def _busiest_line(run: Run, source: str, weight: str = "sum(end_ns - start_ns)") -> Line:

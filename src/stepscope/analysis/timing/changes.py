@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 
 from stepscope.analysis.timing.scope import host_steps, profiled_part
@@ -28,31 +28,31 @@ def time_changes(baseline: Run, other: Run) -> dict[str, list[TimeChange]]:
     changes = {}
     for subject in before:
         (old_calls, old_ns), (calls, ns) = before[subject], after[subject]
+        # A side that lacks the subject altogether would make everything look new.
+        names = {*old_ns, *ns} if old_ns and ns else set()
         rows = [
             TimeChange(n, old_calls[n], calls[n], old_ns[n], ns[n], ns[n] - old_ns[n])
-            for n in {*old_ns, *ns}
+            for n in names
         ]
-        # A side that lacks the subject altogether would make everything look new.
-        comparable = old_ns and ns
-        changes[subject] = sorted(rows, key=lambda r: (-r.change_ns, r.name)) if comparable else []
+        changes[subject] = sorted(rows, key=lambda r: (-r.change_ns, r.name))
     return changes
 
 
-def _per_step(run: Run) -> dict[str, tuple[Counter[str], Counter[str]]]:
+def _per_step(run: Run) -> dict[str, tuple[dict[str, float], dict[str, float]]]:
     run = profiled_part(run)
     steps = len(host_steps(run)) or run.value("SELECT count(DISTINCT step) FROM device_tasks")
     steps = steps or run.value("SELECT count(DISTINCT step) FROM reported_steps") or 1
     operators = operator_statistics(run)
     kernels = [kernel for kernel in kernel_statistics(run) if kernel.device != "cpu"]
-    figures = {
+    figures: dict[str, list[tuple[str, int, int | None]]] = {
         "host": [(row.name, row.calls, row.self_ns) for row in operators],
         "device": [(row.name, row.calls, row.device_ns) for row in operators],
         "kernels": [(row.name, row.calls, row.total_ns) for row in kernels],
     }
-    totals = {}
+    totals: dict[str, tuple[dict[str, float], dict[str, float]]] = {}
     for subject, rows in figures.items():
-        calls: Counter[str] = Counter()
-        times: Counter[str] = Counter()
+        calls: dict[str, float] = defaultdict(float)
+        times: dict[str, float] = defaultdict(float)
         for name, count, ns in rows:
             if ns:
                 calls[name] += count / steps

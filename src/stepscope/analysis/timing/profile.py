@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from stepscope.analysis.findings import Verdict
 from stepscope.analysis.timing import bottleneck, statistics
-from stepscope.analysis.timing.scope import is_profile, profiled_part, tasks_of
+from stepscope.analysis.timing.scope import guesses_collectives, is_profile, profiled_part, tasks_of
 from stepscope.analysis.timing.statistics import Statistic
-from stepscope.analysis.timing.steps import DeviceTime, StepTime, device_times, step_times
+from stepscope.analysis.timing.steps import IS_WORK, DeviceTime, StepTime, device_times, step_times
 from stepscope.analysis.timing.syncs import Sync, synchronisations
 from stepscope.store.run import Run
 
@@ -24,6 +24,7 @@ class Timing:
     operators: list[Statistic]
     counters: dict[str, dict[str, float]]
     syncs: list[Sync]
+    origin: str | None = None  # its file or folder, where its rank has several profiles
 
 
 def analyse_time(run: Run, verdict: Verdict) -> Timing | None:
@@ -39,11 +40,21 @@ def analyse_time(run: Run, verdict: Verdict) -> Timing | None:
         statistics.operator_statistics(run),
         statistics.counter_statistics(run),
         synchronisations(run),
+        _origin(run),
     )
     for budget in _budgets(run, devices, timing.steps, verdict):
         kernels = [k for k in timing.kernels if k.device in (budget.device, None)]
-        verdict.findings.append(bottleneck.bottleneck(run, budget, kernels, timing.syncs))
+        finding = bottleneck.bottleneck(run, budget, kernels, timing.syncs)
+        if timing.origin:
+            finding = replace(finding, details={"from": timing.origin} | finding.details)
+        verdict.findings.append(finding)
     return timing
+
+
+def _origin(run: Run) -> str | None:
+    process = run.process
+    others = (p for p in run.manifest.processes if p.rank == process.rank)
+    return process.origin if any(p.origin != process.origin for p in others) else None
 
 
 def _budgets(
@@ -55,7 +66,7 @@ def _budgets(
         )
         by_device = groupby(steps, key=lambda time: time.device)
         budgets = [bottleneck.budget_from_summary(list(times)) for _, times in by_device]
-    elif run.value(f"SELECT count(*) FROM {tasks_of(run)}") < _FEWEST_TASKS:
+    elif run.value(f"SELECT count(*) FROM {tasks_of(run)} WHERE {IS_WORK}") < _FEWEST_TASKS:
         verdict.notes.append("The profile holds too little work to say what bounds a step.")
         return []
     else:
@@ -68,6 +79,11 @@ def _budgets(
             "the host's calls, which can show a slow input but no other bound."
         )
         return [budget for budget in budgets if bottleneck.bound_of(budget) == "input-bound"]
+    if budgets and guesses_collectives(run):
+        verdict.notes.append(
+            "On the CPU, a collective is taken to last until its caller's next operator, so "
+            "Python work right after one counts as communication."
+        )
     if budgets and not run.has("operators"):
         verdict.notes.append("The host's events are missing, so idle time cannot be explained.")
     return budgets

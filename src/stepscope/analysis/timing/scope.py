@@ -6,18 +6,41 @@ from stepscope.analysis.timing.intervals import Intervals
 from stepscope.store.run import Run
 from stepscope.store.tables import Row
 
+_COLLECTIVE = "(name LIKE 'c10d::%' OR name LIKE 'gloo:%')"
+
+# A c10d operator only queues its work, and the caller waits outside any operator. Unless gloo's
+# own ranges time that work, it lasts until the thread's next call or the end of the step.
+_COLLECTIVES = f"""
+    SELECT c.* REPLACE (if(EXISTS (FROM operators WHERE name LIKE 'gloo:%'), c.end_ns,
+        coalesce(least(later.start_ns, s.end_ns), c.end_ns)) AS end_ns)
+    FROM (FROM operators WHERE {_COLLECTIVE} AND end_ns IS NOT NULL) AS c
+    ASOF LEFT JOIN (SELECT thread, start_ns FROM operators) AS later
+        ON c.thread = later.thread AND c.end_ns <= later.start_ns
+    ASOF LEFT JOIN (SELECT end_ns FROM timed_steps UNION SELECT end_ns FROM steps WHERE marked) AS s
+        ON c.end_ns <= s.end_ns
+    WHERE c.is_primary OR c.name LIKE 'gloo:%'"""
+
 # With no device, the work is the time inside operators.
-_OPERATORS_AS_TASKS = """(
+_OPERATORS_AS_TASKS = f"""(
     SELECT op AS task, 'cpu' AS device, thread AS stream, name, name AS type, 'CPU' AS core,
-        if(name LIKE 'c10d::%', 'communication', 'compute') AS kind, true AS is_kernel,
-        name LIKE 'c10d::recv%' AS is_receive, start_ns, end_ns, start_ns AS launch_ns,
+        if({_COLLECTIVE}, 'communication', 'compute') AS kind, true AS is_kernel,
+        name LIKE 'c10d::recv%' OR name LIKE 'gloo:recv%' AS is_receive,
+        start_ns, end_ns, start_ns AS launch_ns,
         thread AS launch_thread, op, NULL::BIGINT AS step, NULL::VARCHAR AS details
-    FROM operators WHERE is_primary AND end_ns IS NOT NULL)"""
+    FROM (FROM operators WHERE is_primary AND end_ns IS NOT NULL AND NOT {_COLLECTIVE}
+          UNION ALL {_COLLECTIVES}))"""
 
 
 def tasks_of(run: Run) -> str:
     """A FROM clause with the columns of `device_tasks`."""
     return "device_tasks" if run.has("device_tasks") else _OPERATORS_AS_TASKS
+
+
+def guesses_collectives(run: Run) -> bool:
+    """Whether the ends of the CPU's collectives are inferred."""
+    return not run.has("device_tasks") and bool(
+        run.value(f"SELECT bool_and(name LIKE 'c10d::%') FROM operators WHERE {_COLLECTIVE}")
+    )
 
 
 def is_profile(run: Run) -> bool:

@@ -16,6 +16,8 @@ from stepscope.store.run import Run
 from stepscope.store.schema import STEP_PARTS
 from stepscope.store.tables import Row
 
+IS_WORK = "kind IN ('compute', 'communication')"
+
 
 @dataclass(frozen=True)
 class StepTime:
@@ -55,10 +57,7 @@ class DeviceTime:
 def device_times(run: Run) -> list[DeviceTime]:
     tasks = tasks_of(run)
     steps = host_steps(run)
-    devices = run.rows(
-        f"""SELECT DISTINCT device FROM {tasks}
-        WHERE kind IN ('compute', 'communication') ORDER BY device"""
-    )
+    devices = run.rows(f"SELECT DISTINCT device FROM {tasks} WHERE {IS_WORK} ORDER BY device")
     mine = f"{tasks} WHERE device IS NOT DISTINCT FROM $device"
     return [
         DeviceTime(
@@ -91,7 +90,10 @@ def _windows(run: Run, mine: str, device: str, steps: list[Row]) -> list[Window]
         device=device,
     )
     if not spans:
-        first, last = run.rows(f"SELECT min(start_ns), max(end_ns) FROM {mine}", device=device)[0]
+        # The profiler's own start and stop are tasks too, and may lie seconds from any work.
+        first, last = run.rows(
+            f"SELECT min(start_ns), max(end_ns) FROM {mine} AND {IS_WORK}", device=device
+        )[0]
         return [Window(None, first, last, run.value("SELECT min(start_ns) FROM operators"), False)]
 
     windows = []
@@ -116,9 +118,9 @@ def step_times(run: Run, devices: list[DeviceTime] | None = None) -> list[StepTi
     if not devices:
         parts = [f"coalesce({part}_ns, 0)" for part in STEP_PARTS[:-1]] + ["preparing_ns"]
         rows = run.rows(
-            f"SELECT device, step, {', '.join(parts)} FROM reported_steps ORDER BY 1, 2"
+            f"SELECT device, step, {', '.join(parts)}, true FROM reported_steps ORDER BY 1, 2"
         )
-        return [StepTime(*(*row, True)) for row in rows]
+        return [StepTime(*row) for row in rows]
     return [time for device in devices for time in _split(run, device)]
 
 
@@ -137,7 +139,9 @@ def _split(run: Run, device: DeviceTime) -> list[StepTime]:
         AND kind = 'communication' AND device IS NOT DISTINCT FROM $device ORDER BY start_ns""",
         device=device.device,
     )
-    bubbles = Intervals(receives["start_ns"], receives["end_ns"])
+    # A device's receives are summed even where they overlap. On the CPU, two rows may time one.
+    make = Intervals.union_of if device.device == "cpu" else Intervals
+    bubbles = make(receives["start_ns"], receives["end_ns"])
 
     times = []
     claimed = 0  # where windows overlap, the earlier step has the interval

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import gzip
+import shutil
 import sqlite3
+import tempfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +18,7 @@ from stepscope.importers.csv_files import key
 from stepscope.log.errors import StepscopeError
 
 _CONTENT = {"TASK", "CANN_API", "PYTORCH_API", "OP_MEMORY", "MEMORY_RECORD", "NPU_MEM"}
+_GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
 
 
 class Database:
@@ -57,13 +62,27 @@ class Database:
 @contextlib.contextmanager
 def open_database(path: Path) -> Iterator[Database]:
     try:
-        # Immutable, because even a read-only connection may leave journal files beside it.
-        address = f"{path.absolute().as_uri()}?mode=ro&immutable=1"
-        with contextlib.closing(sqlite3.connect(address, uri=True)) as connection:
-            connection.text_factory = lambda data: data.decode(errors="replace")
-            yield Database(connection)
-    except (sqlite3.Error, pa.ArrowException, OverflowError) as error:
+        with _unpacked(path) as plain:
+            # Immutable, because even a read-only connection may leave journal files beside it.
+            address = f"{plain.absolute().as_uri()}?mode=ro&immutable=1"
+            with contextlib.closing(sqlite3.connect(address, uri=True)) as connection:
+                connection.text_factory = lambda data: data.decode(errors="replace")
+                yield Database(connection)
+    except (sqlite3.Error, pa.ArrowException, OverflowError, *_GZIP_ERRORS) as error:
         raise StepscopeError(f"{path} is damaged ({error}). Copy or export it again.") from None
+
+
+@contextlib.contextmanager
+def _unpacked(path: Path) -> Iterator[Path]:
+    with path.open("rb") as file:
+        is_packed = file.read(2) == b"\x1f\x8b"
+    if not is_packed:
+        yield path
+        return
+    with tempfile.NamedTemporaryFile(prefix="stepscope-") as plain, gzip.open(path) as packed:
+        shutil.copyfileobj(packed, plain)
+        plain.flush()
+        yield Path(plain.name)
 
 
 def kind_of(path: Path) -> str | None:

@@ -60,7 +60,11 @@ def kind_of(file: Candidate) -> str | None:
         kind = "info" if b'"common_config"' in head else None
     else:
         kind = next(filter(None, map(table_kind, csv_files.headers(file.head))), None)
-    return kind or ("unreadable" if _VENDOR_NAME.fullmatch(file.path.name) else None)
+    return kind or ("unreadable" if _VENDOR_NAME.fullmatch(plain_name(file.path)) else None)
+
+
+def plain_name(path: Path) -> str:
+    return path.name.removesuffix(".gz")
 
 
 def _is_trace(path: Path, head: bytes) -> bool:
@@ -93,7 +97,7 @@ def group(candidates: Sequence[Candidate]) -> list[Source]:
         home
         for path, home in homes.items()
         if path.parent.name == _OUTPUT_FOLDERS[0]
-        or path.name in ("trace_view.json", "kernel_details.csv")
+        or plain_name(path) in ("trace_view.json", "kernel_details.csv")
     }
     members: dict[Path, list[Path]] = defaultdict(list)
     sources = []
@@ -124,7 +128,7 @@ def _split(home: Path, paths: list[Path], kinds: dict[Path, str]) -> list[Source
     """Two files of one kind, such as rank0.json and rank1.json, are of two processes."""
     series: dict[tuple[str, bool], dict[Path, list[Path]]] = defaultdict(dict)
     for path in paths:
-        name = path.with_name(_SLICE.sub("", _EXPORT_TIME.sub("", path.name)))
+        name = path.parent / _SLICE.sub("", _EXPORT_TIME.sub("", plain_name(path)))
         series[kinds[path], is_from_msprof(path)].setdefault(name, []).append(path)
     together: list[Path] = []
     apart: list[list[Path]] = []
@@ -147,11 +151,13 @@ def by_kind(source: Source) -> dict[str, list[Path]]:
     """The files to read: the framework's over msprof's, and of repeated exports the latest."""
     found: dict[str, dict[str, Path]] = defaultdict(dict)
     for path in sorted(source.files):
-        found[kind_of(Candidate(path)) or "unreadable"][_EXPORT_TIME.sub("", str(path))] = path
+        # A file and its gzipped copy are one file.
+        name = _EXPORT_TIME.sub("", str(path.parent / plain_name(path)))
+        found[kind_of(Candidate(path)) or "unreadable"][name] = path
     return {kind: _preferred(list(paths.values())) for kind, paths in found.items()}
 
 
 def _preferred(paths: list[Path]) -> list[Path]:
     own = [path for path in paths if not is_from_msprof(path)]
     # msprof's other traces, such as msprof_tx, repeat parts of its timeline.
-    return own or [path for path in paths if _TIMELINE.fullmatch(path.name)] or paths
+    return own or [path for path in paths if _TIMELINE.fullmatch(plain_name(path))] or paths

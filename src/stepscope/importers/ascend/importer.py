@@ -175,7 +175,8 @@ def _why_unreadable(path: Path) -> str:
     if not path.stat().st_size:
         return "is empty"
     expected = {".csv": "header of this table", ".json": "trace events", ".db": "profiler's tables"}
-    return f"is damaged: it lacks the {expected.get(path.suffix, 'content that it had')}"
+    suffix = Path(files.plain_name(path)).suffix
+    return f"is damaged: it lacks the {expected.get(suffix, 'content that it had')}"
 
 
 def _span(folder: Path) -> tuple[int | None, int | None]:

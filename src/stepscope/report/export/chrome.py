@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from stepscope.analysis.timing.scope import host_steps
+from stepscope.log.errors import StepscopeError
 from stepscope.report.export.trace_writer import TraceWriter
 from stepscope.store.run import Run
 from stepscope.store.tables import Window, quoted
@@ -18,7 +19,13 @@ _FLOWS_PER_PROCESS = 1 << 40
 def write_trace(runs: Sequence[Run], path: Path, window: Window | None = None) -> None:
     """Each of `runs` is one process. Times count from a base, as viewers hold them in floats."""
     runs = [run.during(window) if window else run for run in runs]
-    base = min(filter(None, map(_first_moment, runs)), default=0) // 10**9 * 10**9
+    moments = [moment for moment in map(_first_moment, runs) if moment is not None]
+    if not moments and not window:
+        raise StepscopeError(
+            "this input has no timed events, so a trace would be empty. "
+            "Summaries can be exported with --format ascend."
+        )
+    base = min(moments, default=0) // 10**9 * 10**9
     pids = count(1)
     with path.open("w", encoding="utf-8") as file:
         file.write(f'{{"baseTimeNanoseconds": {base}, "traceEvents": [\n')
@@ -92,6 +99,8 @@ def _write_device(
     category = """CASE kind WHEN 'copy' THEN 'gpu_memcpy' WHEN 'memset' THEN 'gpu_memset'
         WHEN 'other' THEN 'device_event' ELSE 'kernel' END"""
     arguments = {"type": "type", "core": "core", "stream": "stream", "correlation": "correlation"}
+    arguments["device"] = "try_cast(split_part(device, ':', 2) AS INTEGER)"
+    arguments["Collective name"] = "if(kind = 'communication', coalesce(type, name), NULL)"
     trace.select(run, mine, **_slice(base, pid), tid=tid, cat=category, args=arguments)
 
     flow = {"name": "'launch'", "cat": "'launch'", "id": f"task + {host * _FLOWS_PER_PROCESS}"}
