@@ -22,7 +22,7 @@ from stepscope.store.writer import TableWriter
 _PROCESSES = """SELECT pid, min(time), max(time),
     max(if(type = 'START_TRACE', word(detail, 'device_type'), NULL)),
     max(if(type = 'START_TRACE', number(detail, 'rank'), NULL)),
-    mode(TRY_CAST(device AS BIGINT)) FILTER (event = 'MALLOC' AND type != 'HAL')
+    min(TRY_CAST(device AS BIGINT)) FILTER (event = 'MALLOC' AND type != 'HAL')
 FROM staged GROUP BY pid ORDER BY pid"""
 
 

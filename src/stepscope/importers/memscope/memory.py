@@ -11,7 +11,8 @@ from stepscope.importers.memscope.staging import write
 from stepscope.store.schema import FRAMEWORK_POOL
 from stepscope.store.writer import TableWriter
 
-_POOL = f"""CASE WHEN starts_with(detail, 'PTA_WORKSPACE') OR type = 'PTA_WORKSPACE' THEN 'workspace'
+_POOL = f"""CASE
+    WHEN starts_with(detail, 'PTA_WORKSPACE') OR type = 'PTA_WORKSPACE' THEN 'workspace'
     WHEN type IN ('PTA', 'MINDSPORE', 'HOST') THEN '{FRAMEWORK_POOL}'
     WHEN type = 'HAL' THEN 'driver' WHEN type = 'HOST_PINNED' THEN 'pinned' ELSE lower(type) END"""
 
@@ -125,7 +126,7 @@ def write_snapshots(sql: duckdb.DuckDBPyConnection, writer: TableWriter) -> None
             if(contains(word(detail, 'func'), '::'), word(detail, 'func'), NULL) AS operator
         FROM (FROM {snapshots} WHERE name = 'OOM_Snapshot') s
         FULL JOIN (FROM events WHERE type = 'OOM_TRIGGER') t
-            ON s.device = t.device AND t.time BETWEEN s.time_ns - 1e9::BIGINT AND s.time_ns + 1e9::BIGINT
+            ON s.device = t.device AND abs(t.time - s.time_ns) <= 1e9
         QUALIFY row_number() OVER (PARTITION BY coalesce(s.time_ns, t.time)
                                    ORDER BY abs(t.time - s.time_ns)) = 1
         ORDER BY 1""",

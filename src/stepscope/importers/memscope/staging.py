@@ -8,6 +8,7 @@ import duckdb
 import pyarrow as pa
 
 from stepscope.importers.memscope import databases, files, sheets
+from stepscope.importers.memscope.attributes import with_attributes
 from stepscope.importers.memscope.columns import DUMP, Layout
 from stepscope.importers.sources import Advance, Candidate, Source
 from stepscope.log.errors import StepscopeError
@@ -18,10 +19,11 @@ from stepscope.store.writer import TableWriter
 _SETUP = r"""
 CREATE MACRO is_micros(time) AS time BETWEEN 1e15::BIGINT AND 1e16::BIGINT;
 CREATE MACRO nanos(time) AS if(is_micros(time), time * 1000, time);
-CREATE MACRO word(attr, key) AS nullif(regexp_extract(attr, '[{,] ?' || key || ': ?([^,}]*)', 1), '');
+CREATE MACRO word(attr, key) AS
+    nullif(regexp_extract(attr, '[{,] ?' || key || ': ?([^,}]*)', 1), '');
 CREATE MACRO number(attr, key) AS TRY_CAST(word(attr, key) AS BIGINT);
 CREATE MACRO stack_id(text) AS
-    if(text IN ('', '""', 'NA', '"NA"', 'N/A') OR text IS NULL, NULL, (hash(text) >> 12)::BIGINT + 1);
+    if(coalesce(strlen(text), 0) <= strlen('"N/A"'), NULL, (hash(text) >> 12)::BIGINT + 1);
 CREATE TABLE staged (pid BIGINT, id BIGINT, time BIGINT, thread BIGINT, event VARCHAR, type VARCHAR,
     name VARCHAR, device VARCHAR, address UBIGINT, allocation BIGINT, size BIGINT, total BIGINT,
     used BIGINT, shadow BOOLEAN, detail VARCHAR, stack BIGINT, native BIGINT, coarse BOOLEAN,
@@ -30,33 +32,34 @@ CREATE TABLE texts (id BIGINT, text VARCHAR);
 CREATE TABLE traced (pid BIGINT, name VARCHAR, thread BIGINT, start_ns BIGINT, end_ns BIGINT);
 """
 
-# Attr is not JSON, and its values may hold commas. `detail` is a MALLOC's owner, an ACCESS's type
-# and shape, and the whole of Attr for the rare events.
-_EVENTS = r"""INSERT INTO staged
-SELECT TRY_CAST(pid AS BIGINT), TRY_CAST(id AS BIGINT), nanos(stamp), TRY_CAST(thread AS BIGINT),
-    event, if(type = 'HOST' AND contains(plain, 'pinned:true'), 'HOST_PINNED', type),
-    CASE WHEN is_block THEN NULL WHEN event = 'MSTX' THEN regexp_replace(name, '(?s)^"(.*)"$', '\1')
-         ELSE name END,
-    CASE WHEN device IN ('N/A', '') THEN NULL WHEN device = 'host' THEN 'cpu' ELSE device END,
-    CASE WHEN is_block THEN coalesce(TRY_CAST(ptr AS UBIGINT), TRY_CAST(word(plain, 'addr') AS UBIGINT))
-         WHEN event = 'ACCESS' THEN TRY_CAST(coalesce(word(plain, 'addr'), ptr) AS UBIGINT) END,
-    if(event IN ('MALLOC', 'ACCESS'), number(plain, 'allocation_id'), NULL),
-    if(is_block OR event = 'ACCESS', abs(number(plain, 'size')), NULL) AS size,
-    if(is_block, number(plain, 'total'), NULL), if(is_block, number(plain, 'used'), NULL),
-    is_block AND contains(plain, 'shadow:true'),
-    CASE WHEN event IN ('FREE', 'OP_LAUNCH', 'KERNEL_LAUNCH') THEN NULL
-         WHEN event = 'ACCESS' THEN nullif(regexp_extract(plain, 'dtype:.*'), '')
-         WHEN event != 'MALLOC' THEN plain
+# A label may hold commas and colons, so an owner ends only at a key that can follow it.
+_OWNER = (
+    r"owner:(.*?)(,(inefficient\w*|shadow|MID|page_type|alloc_type|(process_|device_)?used|total):"
+    r"|}$)"
+)
+
+# `detail` is a MALLOC's owner, an ACCESS's dtype and shape, and all of Attr for the rare events.
+_EVENTS = rf"""INSERT INTO staged
+SELECT process, TRY_CAST(id AS BIGINT), nanos(stamp), TRY_CAST(thread AS BIGINT), event,
+    if(type = 'HOST' AND contains(plain, 'pinned:true'), 'HOST_PINNED', type),
+    CASE WHEN is_block OR event = 'ACCESS' THEN NULL
+         WHEN event = 'MSTX' THEN regexp_replace(name, '(?s)^"(.*)"$', '\1') ELSE name END,
+    CASE WHEN device = 'N/A' OR device = '' THEN NULL WHEN device = 'host' THEN 'cpu'
+         ELSE device END,
+    coalesce(TRY_CAST(attr_addr AS UBIGINT), TRY_CAST(nullif(ptr, 'N/A') AS UBIGINT)),
+    TRY_CAST(attr_allocation_id AS BIGINT), size, TRY_CAST(attr_total AS BIGINT),
+    TRY_CAST(attr_used AS BIGINT), is_block AND contains(plain, 'shadow:true'),
+    CASE WHEN event = 'ACCESS' THEN substring(plain, nullif(instr(plain, 'dtype:'), 0))
+         WHEN NOT is_block THEN nullif(plain, '')
          WHEN NOT contains(plain, 'owner:') THEN NULL
-         WHEN is_json AND json_valid(attr) THEN attr ->> 'owner'
-         ELSE regexp_extract(plain, 'owner:(.*?)(,(inefficient\w*|shadow|MID|page_type|alloc_type|process_used|device_used|used|total):|}$)', 1)
-    END,
+         WHEN starts_with(attr, '{{"') AND json_valid(attr) THEN attr ->> 'owner'
+         ELSE regexp_extract(plain, '{_OWNER}', 1) END,
     stack_id(python), stack_id(native), is_micros(stamp),
-    coalesce(stamp IS NOT NULL AND TRY_CAST(pid AS BIGINT) IS NOT NULL AND event != ''
-             AND (NOT is_block OR size IS NOT NULL AND ends_with(plain, '}')), false)
-FROM (SELECT *, TRY_CAST(time AS BIGINT) AS stamp, event IN ('MALLOC', 'FREE') AS is_block,
-          starts_with(attr, '{"') AS is_json,
-          if(contains(attr, '"'), replace(attr, '"', ''), coalesce(attr, '')) AS plain FROM batch)"""
+    coalesce(stamp IS NOT NULL AND process IS NOT NULL AND event != ''
+             AND (NOT is_block OR size IS NOT NULL AND ends_with(plain, '}}')), false)
+FROM (SELECT *, TRY_CAST(time AS BIGINT) AS stamp, TRY_CAST(pid AS BIGINT) AS process,
+          abs(TRY_CAST(attr_size AS BIGINT)) AS size, event = 'MALLOC' OR event = 'FREE' AS is_block
+      FROM batch)"""
 
 _TEXTS = """INSERT INTO texts SELECT DISTINCT stack_id(text) AS id, text
     FROM (SELECT python AS text FROM batch UNION ALL SELECT native FROM batch)
@@ -76,7 +79,7 @@ def stage(source: Source, notes: list[str], advance: Advance) -> duckdb.DuckDBPy
     for path in source.files:
         try:
             for layout, batch in _batches(Candidate(path), notes, advance):
-                sql.register("batch", batch)
+                sql.register("batch", with_attributes(batch) if layout is DUMP else batch)
                 sql.execute(f"{_EVENTS}; {_TEXTS}" if layout is DUMP else _TRACED)
                 sql.unregister("batch")
         except StepscopeError as error:
@@ -129,6 +132,7 @@ def _part_ties(sql: duckdb.DuckDBPyConnection) -> None:
     """Events of one microsecond get nanoseconds in the order of their ids."""
     sql.execute(
         """UPDATE staged SET time = time + least(place, 999)
-        FROM (SELECT rowid AS row, row_number() OVER (PARTITION BY pid, time ORDER BY id) - 1 AS place
+        FROM (SELECT rowid AS row,
+                  row_number() OVER (PARTITION BY pid, time ORDER BY id) - 1 AS place
               FROM staged WHERE coarse) WHERE row = staged.rowid AND place > 0"""
     )

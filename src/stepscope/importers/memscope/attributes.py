@@ -1,0 +1,29 @@
+"""Takes the common keys out of Attr cells, many rows at once."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_KEYS = ("allocation_id", "addr", "size", "total", "used")
+
+
+def with_attributes(batch: pa.Table) -> pa.Table:
+    """Adds a column of text for each key, and `plain`: Attr in the CSV's form, even from JSON.
+
+    One split serves every key, which is several times quicker than a pattern for each.
+    """
+    plain = pc.fill_null(batch["attr"].combine_chunks(), "")
+    if b'"' in plain.buffers()[2].to_pybytes():
+        plain = pc.replace_substring(plain, '"', "")
+    cells = pc.split_pattern(plain, ",")
+    items = pc.ascii_trim(pc.list_flatten(cells), "{} ")
+    rows = pc.list_parent_indices(cells).to_numpy()
+    for key in _KEYS:
+        chosen = pc.indices_nonzero(pc.starts_with(items, key + ":")).to_numpy()
+        values = pc.binary_replace_slice(items.take(chosen), 0, len(key) + 1, "")
+        places = np.full(len(plain), -1)
+        places[rows[chosen][::-1]] = np.arange(len(chosen))[::-1]  # a row's first one wins
+        batch = batch.append_column(f"attr_{key}", values.take(pa.array(places, mask=places < 0)))
+    return batch.append_column("plain", plain)
