@@ -67,6 +67,8 @@ def _library(
 
     _check_support(torch.__version__)
     root = Path(torch.__file__).parent
+    if not (root / "include/c10").exists():  # conda puts headers and libraries under its prefix
+        root = next((up for up in root.parents if (up / "include/c10").exists()), root)
     compile_flags = [*_common_flags(root), *compile_flags]
     lib = root / "lib"
     link_flags = [f"-L{lib}", f"-Wl,-rpath,{lib}", *link_flags, "-lc10", "-ltorch_cpu", "-ldl"]
