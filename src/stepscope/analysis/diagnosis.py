@@ -58,7 +58,9 @@ def diagnose(run: Run, asked: frozenset[str] = frozenset()) -> Diagnosis:
     for note, ranks in noted_by.items():
         some = ", ".join(map(str, sorted(ranks)))
         verdict.notes.append(note if ranks == all_ranks else f"Rank {some}: {note}")
-    verdict.findings.sort(key=lambda f: (FINDING_KINDS.index(f.kind), -(f.bytes or 0)))
+    verdict.findings.sort(
+        key=lambda f: (FINDING_KINDS.index(f.kind), -(f.saving_bytes or 0), -(f.bytes or 0))
+    )
     return Diagnosis(summaries, verdict.findings, list(dict.fromkeys(verdict.notes)), asked)
 
 
