@@ -39,8 +39,11 @@ class describer:
     def __call__(self, function: _Function) -> _Function:
         @functools.wraps(function)
         def labelled(*args: object, **kwargs: object) -> object:
-            with self:
+            labels.enter(self.owner)  # torch.compile cannot trace `with self`
+            try:
                 return function(*args, **kwargs)
+            finally:
+                labels.leave(self.owner)
 
         @functools.wraps(function)
         async def labelled_coroutine(*args: object, **kwargs: object) -> object:

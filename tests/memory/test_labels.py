@@ -53,6 +53,16 @@ def test_every_form_of_label(tmp_path):
     assert any("'nowhere'" in note for note in job.report["notes"])
 
 
+@pytest.mark.job
+def test_a_label_does_not_break_a_compiled_graph(tmp_path):
+    source = """
+        from stepscope.describe import describer
+        add = describer(owner="add")(lambda x: x + 1)
+        print(torch.compile(add, backend="eager", fullgraph=True)(torch.ones(1)).item())
+        """
+    assert record_forked(tmp_path, source).stdout == "2.0\n"
+
+
 def test_labels_do_nothing_unless_recording():
     assert describer(owner="x")(lambda value: value + 1)(1) == 2
     describer(owner="never entered").__exit__()

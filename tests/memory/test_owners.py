@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 from built_run import build_run
+from harness.routes import Route
 from support import MiB, command, record, record_forked, report_of, write_script
 
 from stepscope.analysis.memory.peak import find_peaks
@@ -215,6 +216,33 @@ def test_fsdp_shards_and_gathers(tmp_path):
         for role in ("weights", "gradients", "optimizer state"):
             assert owners[role] == 3 * layer // 2, owners
         assert owners["gathered weights"] in (layer, 2 * layer)  # the buffer may outlive its copy
+
+
+@pytest.mark.job
+def test_an_npu_whose_backward_thread_has_no_stacks(tmp_path):
+    source = """
+        import torch
+        from stepscope.describe import describer
+
+        model = torch.nn.Sequential(*[torch.nn.Linear(256, 256, bias=False) for _ in range(2)])
+        model.to("npu:0")
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(1, 6):
+            optimizer.zero_grad()
+            loss = model(torch.ones(8, 256).to("npu:0")).mean()
+            with describer(owner="backward"):
+                loss.backward()
+            if step == 5:
+                torch.empty(8 << 20, dtype=torch.uint8, device="npu:0")
+            optimizer.step()
+        """
+    route = Route("npu")
+    job = record(tmp_path, source, "--ops", "none", env=route.environment())
+    assert job.returncode == 0, job.stderr
+    peak, model = peak_of(job.report, "npu:0"), 2 * route.block_bytes(256 * 256 * 4)
+    assert (peak["owners"]["weights"], peak["owners"]["gradients"]) == (model, model)
+    assert {"labels": "backward", "bytes": model, "blocks": 2} in peak["labels"]
+    assert peak["cache_bytes"] > 0
 
 
 def test_what_an_import_has_no_blocks_for_is_unrecorded(tmp_path):

@@ -12,6 +12,7 @@ from stepscope.log.units import count_of, format_size
 from stepscope.store.run import Run
 
 _FEWEST_REPEATS = 3
+_FEWEST_REGROWTHS = 8
 _LEAST_SHARE = 0.2  # of the memory in use, for growth to take the blame
 
 _SMALLER_BATCH = "use a smaller batch with gradient accumulation"
@@ -81,7 +82,8 @@ def find_pile(run: Run, index: int, moment: Moment, leaks: Sequence[Finding]) ->
         about = f"{count_of(top.blocks, 'block')} from {Line(top.file, top.line).place}"
         about += f" and more from {count_of(len(piles) - 1, 'other line')}" if piles[1:] else ""
         found.append(Pile(sum(pile.size for pile in piles), about, next(holders, None)))
-    for leak in leaks:  # a tensor that is regrown leaves no pile of blocks
+    found += _regrown(run, index, moment)
+    for leak in leaks:  # its rhythm may be too uneven for the rules above
         size = run.value(
             """SELECT coalesce(sum(size_bytes), 0)::BIGINT FROM live_blocks
             WHERE moment = $index AND file = $file AND line = $line""",
@@ -95,6 +97,30 @@ def find_pile(run: Run, index: int, moment: Moment, leaks: Sequence[Finding]) ->
     return max(found, key=lambda pile: pile.size, default=None)
 
 
+def _regrown(run: Run, index: int, moment: Moment) -> list[Pile]:
+    """Tensors that are replaced by a larger one each pass, and so leave no pile of blocks."""
+    rows = run.rows(
+        """WITH live AS (FROM live_blocks WHERE moment = $index),
+        recent AS (
+            SELECT max(block) AS block, arg_max(size_bytes, block, $passes) AS sizes
+            FROM blocks WHERE device = $device AND alloc_ns <= $time
+                AND stack IN (SELECT stack FROM live)
+            GROUP BY stack, module)
+        SELECT file, line, size_bytes FROM live JOIN recent USING (block)
+        WHERE list_unique(sizes) = $passes AND sizes = list_reverse_sort(sizes)
+            AND role NOT IN ('weights', 'gradients', 'optimizer state')
+        ORDER BY size_bytes DESC""",
+        index=index,
+        device=moment.device,
+        time=moment.time_ns,
+        passes=_FEWEST_REGROWTHS,
+    )
+    if not rows:
+        return []
+    about = f"the tensor made at {Line(rows[0].file, rows[0].line).place} is larger each pass"
+    return [Pile(sum(row.size_bytes for row in rows), about, None)]
+
+
 def explain(shortage: Shortage, pile: Pile | None, device: str) -> tuple[str, str, str]:
     """The cause, the reason in words, and a fix."""
     spare = shortage.cached + (shortage.room or 0)
@@ -104,7 +130,7 @@ def explain(shortage: Shortage, pile: Pile | None, device: str) -> tuple[str, st
         return (
             "growth",
             f"{format_size(pile.size)} has piled up as a loop went on: {pile.about}{held}",
-            "let go of each pass's tensors, or keep only a summary of them",
+            "let go of each pass's tensors, keep only a summary of them, or cap what grows",
         )
     if shortage.cached and missing <= 0:
         variable = "PYTORCH_NPU_ALLOC_CONF" if "npu" in device else "PYTORCH_CUDA_ALLOC_CONF"

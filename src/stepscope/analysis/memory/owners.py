@@ -42,7 +42,7 @@ _SHARED = {
 }
 
 _PHASED = """
-    SELECT b.*, k.role AS stack_role, CASE
+    SELECT b.*, k.role AS stack_role, k.lines, CASE
         WHEN b.forward_stack IS NOT NULL OR k.backward
             OR b.thread IN (SELECT thread FROM engine_threads)
             OR b.op IN (SELECT op FROM backward_calls) THEN 'backward'
@@ -50,61 +50,77 @@ _PHASED = """
         WHEN k.optimizer THEN 'optimizer' END AS phase
     FROM {source} b LEFT JOIN stack_kinds k USING (stack)"""
 
+# Each as-of join sorts its sides, so it gets only the blocks and columns that need it.
 _OWNERS = """
-WITH chosen AS ({chosen}),
+WITH chosen AS NOT MATERIALIZED ({chosen}),
 passes AS (
-    SELECT alloc_ns, phase FROM ({everything}) WHERE phase IN ('forward', 'backward')),
+    SELECT alloc_ns, phase = 'forward' AS forward FROM ({everything})
+    WHERE phase IN ('forward', 'backward')),
 outside AS (
-    SELECT c.block, p.phase AS next_phase, coalesce(c.free_ns > p.alloc_ns, true) AS reaches_it
-    FROM (FROM chosen WHERE phase IS NULL) c ASOF JOIN passes p ON c.alloc_ns < p.alloc_ns),
+    SELECT block, forward AS before_forward, coalesce(free_ns > p.alloc_ns, true) AS reaches_pass
+    FROM (SELECT block, alloc_ns, free_ns FROM chosen WHERE phase IS NULL) c
+    ASOF JOIN passes p ON c.alloc_ns < p.alloc_ns),
+freed_in_calls AS (
+    SELECT block FROM (
+        SELECT block, free_ns FROM chosen WHERE phase = 'backward' AND NOT {recorded}
+    ) ASOF JOIN backward_calls ON free_ns >= start_ns WHERE free_ns <= end_ns),
+alike AS (
+    SELECT block, site_role, site_name,
+        coalesce(free_ns > time_ns, free_ns IS NULL) AS outlives_step
+    FROM (
+        SELECT block, alloc_ns, free_ns, s.role AS site_role, s.name AS site_name
+        FROM chosen c JOIN seen_sites s ON s.device = c.device AND s.stack = coalesce(c.stack, 0)
+            AND s.size = coalesce(c.requested_bytes, c.size_bytes)
+    ) ASOF LEFT JOIN (SELECT time_ns FROM marks) ON alloc_ns <= time_ns),
 input_stacks AS ({input_stacks}),
+stretches AS (SELECT thread, time_ns, labels FROM label_events WHERE action != 'tag'),
+own AS (
+    SELECT block, labels FROM (
+        SELECT block, thread, alloc_ns FROM chosen WHERE thread IN (SELECT thread FROM stretches)
+    ) c ASOF JOIN stretches s ON c.thread = s.thread AND alloc_ns >= time_ns),
+inherited AS (
+    SELECT block, labels FROM (
+        SELECT block, alloc_ns FROM chosen WHERE {has_labels} AND thread IN (FROM engine_threads)
+    ) ASOF JOIN (FROM stretches WHERE thread NOT IN (FROM engine_threads)) ON alloc_ns >= time_ns),
+tags AS (
+    SELECT block, arg_max(name, time_ns) AS tag FROM label_events WHERE action = 'tag' GROUP BY 1),
 facts AS (
-    SELECT c.*, r.role AS seen_role, r.name AS seen_name, s.role AS site_role, s.name AS site_name,
-        o.next_phase, o.reaches_it,
+    SELECT c.*, r.role AS seen_role, r.name AS seen_name,
+        alike.* EXCLUDE (block), outside.* EXCLUDE (block), c.lines = f.lines AS dies_on_its_line,
         c.free_ns IS NOT NULL AND CASE WHEN c.free_stack IS NOT NULL THEN f.backward IS TRUE
-            ELSE {recorded} OR coalesce(c.free_ns <= w.end_ns, NOT {has_calls}) END AS dies_in_pass,
-        coalesce(c.free_ns > m.time_ns, c.free_ns IS NULL) AS outlives_step
+            ELSE {recorded} OR NOT {has_calls} OR c.block IN (FROM freed_in_calls)
+        END AS dies_in_backward
     FROM chosen c
     LEFT JOIN seen_roles r USING (block)
-    LEFT JOIN outside o USING (block)
-    LEFT JOIN seen_sites s ON s.device = c.device AND s.stack = coalesce(c.stack, 0)
-        AND s.size = coalesce(c.requested_bytes, c.size_bytes)
-    LEFT JOIN stack_kinds f ON f.stack = c.free_stack
-    ASOF LEFT JOIN backward_calls w ON coalesce(c.free_ns, 0) >= w.start_ns
-    ASOF LEFT JOIN (SELECT time_ns FROM marks) m ON coalesce(c.alloc_ns, 0) <= m.time_ns),
+    LEFT JOIN alike USING (block)
+    LEFT JOIN outside USING (block)
+    LEFT JOIN stack_kinds f ON f.stack = c.free_stack),
 judged AS (
     SELECT *, CASE
         WHEN stack_role = 'gathered weights' THEN stack_role
         WHEN seen_role IS NOT NULL THEN seen_role
         WHEN stack_role IS NOT NULL THEN stack_role
-        WHEN phase = 'backward' THEN CASE WHEN NOT dies_in_pass AND (
+        WHEN phase = 'backward' THEN CASE WHEN NOT dies_in_backward AND (
             coalesce(requested_bytes, size_bytes) IN (FROM gradient_sizes)
             OR NOT EXISTS (FROM gradient_sizes)) THEN 'gradients' ELSE 'temporaries' END
-        WHEN site_role IS NOT NULL AND stack IS NOT NULL AND outlives_step THEN site_role
+        WHEN stack IS NOT NULL AND outlives_step THEN site_role
         WHEN phase = 'optimizer' THEN 'temporaries'
         WHEN phase = 'forward' THEN
-            CASE WHEN free_stack = stack THEN 'temporaries' ELSE 'activations' END
-        WHEN next_phase = 'forward' AND reaches_it AND stack IN (FROM input_stacks) THEN 'inputs'
-        WHEN dies_in_pass AND free_stack IS NOT NULL THEN 'activations'
-        WHEN next_phase = 'backward' AND reaches_it AND free_ns IS NOT NULL THEN 'activations'
-        WHEN free_stack = stack OR NOT reaches_it THEN 'temporaries'
+            CASE WHEN dies_on_its_line THEN 'temporaries' ELSE 'activations' END
+        WHEN before_forward AND reaches_pass AND stack IN (FROM input_stacks) THEN 'inputs'
+        WHEN dies_in_backward AND free_stack IS NOT NULL THEN 'activations'
+        WHEN NOT before_forward AND reaches_pass AND free_ns IS NOT NULL THEN 'activations'
+        WHEN free_stack = stack OR NOT reaches_pass THEN 'temporaries'
         ELSE 'other' END AS role
-    FROM facts),
-stretches AS (
-    SELECT thread, time_ns, labels FROM label_events WHERE action != 'tag'),
-tags AS (
-    SELECT block, arg_max(name, time_ns) AS tag FROM label_events WHERE action = 'tag' GROUP BY 1)
-SELECT j.block, j.role,
-    coalesce(seen_name, p.name, CASE WHEN site_role = j.role THEN site_name END) AS module_name,
-    nullif(concat_ws('@', j.owner,
-        CASE WHEN j.thread IN (FROM engine_threads) THEN caller.labels END, own.labels, tag
-    ), '') AS labels
-FROM judged j
+    FROM facts)
+SELECT block, role,
+    coalesce(seen_name, p.name, CASE WHEN site_role = role THEN site_name END) AS module_name,
+    nullif(concat_ws('@', owner, inherited.labels, own.labels, tag), '') AS labels
+FROM judged
 LEFT JOIN module_paths p USING (module)
 LEFT JOIN tags USING (block)
-ASOF LEFT JOIN stretches own ON j.thread = own.thread AND j.alloc_ns >= own.time_ns
-ASOF LEFT JOIN (FROM stretches WHERE thread NOT IN (FROM engine_threads)) caller
-    ON j.alloc_ns >= caller.time_ns"""
+LEFT JOIN own USING (block)
+LEFT JOIN inherited USING (block)"""
 
 # Lines whose tensors another line reads. Without operators: those that make one anew each time.
 _READ_STACKS = """
@@ -131,5 +147,6 @@ def create_block_owners(run: Run, where: str = "true", name: str = "block_owners
         input_stacks=_READ_STACKS if run.has("accesses") else _RENEWED_STACKS,
         recorded=recorded,
         has_calls=run.has("operators"),
+        has_labels=run.has("label_events"),
     )
     run.execute(f"CREATE OR REPLACE TEMP TABLE {name} AS {query}")

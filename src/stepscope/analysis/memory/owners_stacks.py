@@ -37,11 +37,15 @@ _FORWARD = "file LIKE '%/nn/modules/module.py' AND function = '_call_impl'"
 
 
 def create_stack_kinds(run: Run) -> None:
-    """The temporary table `stack_kinds(stack, role, backward, optimizer, forward)`."""
+    """The temporary table `stack_kinds(stack, role, backward, optimizer, forward, lines)`.
+
+    `lines` is equal for stacks that differ only in the instruction within a line.
+    """
     role = " ".join(f"WHEN bool_or({test}) THEN '{name}'" for name, test in _ROLES)
     run.execute(
         f"""CREATE TEMP TABLE IF NOT EXISTS stack_kinds AS
         SELECT stack, CASE {role} END AS role, bool_or({_BACKWARD}) AS backward,
-            bool_or({_OPTIMIZER}) AS optimizer, bool_or({_FORWARD}) AS forward
+            bool_or({_OPTIMIZER}) AS optimizer, bool_or({_FORWARD}) AS forward,
+            bit_xor(hash((depth, file, line)::VARCHAR)) AS lines
         FROM stacks GROUP BY stack"""
     )
