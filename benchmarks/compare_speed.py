@@ -1,4 +1,4 @@
-"""Times the memory comparison of two generated runs, with few differences and with many.
+"""Times, in CPU seconds, the memory comparison of two generated runs.
 
     python benchmarks/compare_speed.py [--operators N]
 
@@ -70,9 +70,9 @@ def main() -> int:
         baseline = write_run(Path(scratch, "baseline"), steps)
         for name, (codes, untouched) in cases.items():
             other = write_run(Path(scratch, name), codes)
-            start = time.perf_counter()
+            start = time.process_time()
             matched = memory_changes(baseline, other).operators.matched
-            seconds = time.perf_counter() - start
+            seconds = time.process_time() - start
             print(f"{name:<18} {seconds:5.1f} s   {matched:,} matched, {untouched:,} left alone")
             missed |= matched < untouched or seconds > SECONDS_PER_MILLION * max(count / 1e6, 1)
     return int(missed)

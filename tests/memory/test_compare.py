@@ -6,6 +6,8 @@ from support import MiB, command, record_forked
 
 from stepscope.analysis.comparison import compare, pick_side
 from stepscope.analysis.memory.changes import aligned_operators, changed_blocks
+from stepscope.report.comparison import print_comparison
+from stepscope.report.console import make_console
 
 
 def block(number, time, size, device="npu:0", **more):
@@ -114,7 +116,7 @@ def test_a_step_begins_with_what_the_last_one_left(tmp_path):
 
 
 @pytest.mark.job
-def test_a_buffer_that_one_step_adds_is_named(tmp_path):
+def test_a_buffer_that_one_step_adds_is_named(tmp_path, capsys):
     job = record_forked(
         tmp_path,
         """
@@ -142,4 +144,5 @@ def test_a_buffer_that_one_step_adds_is_named(tmp_path):
     assert (call["name"], call["baseline_bytes"], call["bytes"]) == ("aten::ones", None, 4 * MiB)
     (peak,) = memory["peaks"]
     assert peak["bytes"] - peak["baseline_bytes"] == pytest.approx(4 * MiB, rel=0.01)
-    assert f"train.py:{job.line()}" in command("compare", job.folder, "--steps", "2,5").stdout
+    print_comparison(make_console(), compare(*(pick_side(job.run, "", step=n) for n in (2, 5))))
+    assert f"train.py:{job.line()}" in capsys.readouterr().out

@@ -17,7 +17,9 @@ _CALLS = {
     "operators": """SELECT op AS id, name, NULL AS device, start_ns AS time_ns, end_ns, thread,
         coalesce(forward_stack, stack) AS stack FROM operators WHERE is_primary""",
     "kernels": """SELECT task AS id, name, device, coalesce(launch_ns, start_ns) AS time_ns,
-        NULL::BIGINT AS stack FROM device_tasks WHERE is_kernel""",
+        NULL::BIGINT AS stack FROM device_tasks WHERE is_kernel
+        UNION ALL SELECT -row_number() OVER (ORDER BY start_ns DESC), name, NULL, start_ns, NULL
+        FROM spans WHERE kind = 'kernel'""",
 }
 NEW_BLOCKS = f"FROM blocks WHERE pool = '{FRAMEWORK_POOL}' AND older IS NOT TRUE"
 
@@ -84,7 +86,7 @@ def _sequence(run: Run, level: str) -> pa.Table:
     else:
         # A kernel's memory is allocated between the launch before and its own.
         charged = """SELECT id, new.device, size_bytes FROM new ASOF JOIN calls
-            ON new.device = calls.device AND alloc_ns <= time_ns"""
+            ON new.device = coalesce(calls.device, $main) AND alloc_ns <= time_ns"""
     main = run.value(
         f"SELECT device {NEW_BLOCKS} GROUP BY device ORDER BY device = 'cpu', count(*) DESC, device"
     )

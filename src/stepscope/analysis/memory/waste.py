@@ -6,7 +6,13 @@ import numpy as np
 import pyarrow as pa
 
 from stepscope.analysis.findings import Verdict
-from stepscope.analysis.memory.waste_advice import Story, can_mend, story_of, waste_finding
+from stepscope.analysis.memory.waste_advice import (
+    Story,
+    can_mend,
+    story_of,
+    training_phases,
+    waste_finding,
+)
 from stepscope.analysis.memory.waste_rules import KINDS, Pool, judge_pools
 from stepscope.analysis.memory.waste_savings import Curve, Waste, rank_waste
 from stepscope.analysis.memory.waste_sight import outside_use
@@ -55,8 +61,9 @@ def find_waste(run: Run, asked: bool) -> Verdict:
         for curve, site in _devices(run, pool):
             found += [(pool, curve, waste) for waste in _candidates(pool, curve, site, asked)]
     found.sort(key=lambda item: (-item[2].saving, -item[0].size[item[2].at]))
+    phases = training_phases(run) if found else []
     for pool, curve, waste in found[:_MOST_SITES]:
-        story = story_of(run, pool, waste)
+        story = story_of(run, pool, waste, phases)
         if asked or _matters(run, pool, curve, waste, story):
             verdict.findings.append(waste_finding(run, pool, curve, waste, story))
     if asked:

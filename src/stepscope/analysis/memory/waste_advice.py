@@ -5,9 +5,12 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+import numpy as np
+
 from stepscope.analysis.findings import Finding
 from stepscope.analysis.memory.waste_rules import Pool
 from stepscope.analysis.memory.waste_savings import Curve, Waste
+from stepscope.analysis.memory.waste_sight import Stretches, spans
 from stepscope.analysis.sites import line_of
 from stepscope.log.units import count_of, format_size
 from stepscope.store.run import Run
@@ -28,9 +31,23 @@ class Story:
     is_ordinary: bool  # a model's input or output, which any loop keeps in a variable
 
 
-def story_of(run: Run, pool: Pool, waste: Waste) -> Story:
+def training_phases(run: Run) -> list[Stretches]:
+    """When backward ran, and when an optimizer did."""
+    tests = (
+        "in_backward OR kind = 'autograd' OR starts_with(name, 'autograd::engine')",
+        "starts_with(name, 'Optimizer.step')",
+    )
+    calls = "SELECT start_ns, coalesce(end_ns, start_ns) FROM operators"
+    return [Stretches.of(spans(run, f"{calls} WHERE {test}")) for test in tests]
+
+
+def story_of(run: Run, pool: Pool, waste: Waste, phases: list[Stretches]) -> Story:
     number = int(pool.block[waste.at])
-    (block,) = run.rows("FROM blocks WHERE block = $block LIMIT 1", block=number)
+    (block,) = run.rows(
+        """SELECT device, address, size_bytes, stack, free_stack, by_collector, module, op, operator
+        FROM blocks WHERE block = $block LIMIT 1""",
+        block=number,
+    )
     uses = run.rows(
         """SELECT time_ns, name, stack, in_backward, module, sequence
         FROM accesses JOIN operators USING (op) WHERE block = $block ORDER BY time_ns""",
@@ -39,21 +56,11 @@ def story_of(run: Run, pool: Pool, waste: Waste) -> Story:
     before = next((use for use in uses[::-1] if use.time_ns <= waste.since), None)
     after = next((use for use in uses if use.time_ns >= waste.until), None)
     # What backward or the optimizer makes, uses or frees is theirs, not a variable's.
-    around = run.row(
-        """SELECT bool_or(backward AND $made BETWEEN start_ns AND end_ns) AS gradient,
-            bool_or(backward AND $until BETWEEN start_ns AND end_ns) AS activation,
-            bool_or(NOT backward) AS state
-        FROM (SELECT start_ns, end_ns, coalesce(in_backward OR kind = 'autograd'
-                OR starts_with(name, 'autograd::engine'), false) AS backward, name FROM operators)
-        WHERE (backward OR starts_with(name, 'Optimizer.step')) AND (
-            $made BETWEEN start_ns AND end_ns OR $since BETWEEN start_ns AND end_ns
-            OR $until BETWEEN start_ns AND end_ns)""",
-        made=block.alloc_ns,
-        since=waste.since,
-        until=waste.until,
-    )
-    roles = [name for name, holds in around._asdict().items() if holds] if around else []
-    if run.value("SELECT count(*) FROM roles WHERE block = $block", block=number):
+    moments = np.array([pool.alloc_ns[waste.at], waste.since, waste.until])
+    in_backward, in_optimizer = (phase.touches(moments - 1, moments + 1) for phase in phases)
+    holds = {"gradient": in_backward[0], "activation": in_backward[2], "state": in_optimizer.any()}
+    roles = [role for role in holds if holds[role]]
+    if run.has("roles") and run.row("FROM roles WHERE block = $block LIMIT 1", block=number):
         roles.append("state")
     is_ordinary = any(
         use.in_backward or _LOSS.search(use.name or "") or None not in (use.module, use.sequence)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from stepscope.analysis.memory.waste_sight import NEVER, Blind, blind_times, spans
+from stepscope.analysis.memory.waste_sight import NEVER, Stretches, blind_times, spans
 from stepscope.store.run import Run
 from stepscope.store.tables import Ints
 
@@ -36,7 +36,7 @@ class Pool:
     size: Ints
     alloc_ns: Ints
     free_ns: Ints  # NEVER if it is still live
-    blind: Blind
+    blind: Stretches
     spells: dict[str, Spells]
 
 
@@ -100,7 +100,7 @@ class _Rules:
     def __init__(
         self,
         units: _Units,
-        blind: Blind,
+        blind: Stretches,
         alloc_ns: Ints,
         free_ns: Ints,
         older: NDArray[np.bool_],

@@ -18,14 +18,14 @@ _COMPILED = """(starts_with(name, 'Torch-Compiled Region') OR starts_with(name, 
 
 
 @dataclass(frozen=True)
-class Blind:
+class Stretches:
     """Stretches of time, by their start."""
 
     start: Ints
     end: Ints  # the latest so far
 
     @classmethod
-    def of(cls, *parts: tuple[Ints, Ints]) -> Blind:
+    def of(cls, *parts: tuple[Ints, Ints]) -> Stretches:
         start, end = (np.concatenate([[-NEVER], *side]) for side in zip(*parts, strict=True))
         order = np.argsort(start, kind="stable")
         return cls(start[order], np.maximum.accumulate(end[order]))
@@ -34,11 +34,11 @@ class Blind:
         return np.greater(self.end[np.searchsorted(self.start, until) - 1], since)
 
 
-def blind_times(run: Run, starts: Ints, ends: Ints) -> Blind:
+def blind_times(run: Run, starts: Ints, ends: Ints) -> Stretches:
     """Compiled regions, and wherever operators were not recorded. The arguments are theirs."""
     parts = [spans(run, f"SELECT start_ns, end_ns FROM operators WHERE {_COMPILED}")]
     if len(starts):
-        first, last = spans(run, "SELECT start_ns, end_ns FROM steps")
+        first, last = spans(run, "SELECT start_ns, end_ns FROM steps WHERE marked IS NOT false")
         empty = np.searchsorted(starts, first) == np.searchsorted(starts, last)
         parts.append((first[empty], last[empty]))
     if len(starts) and run.process.source is None:
@@ -47,10 +47,10 @@ def blind_times(run: Run, starts: Ints, ends: Ints) -> Blind:
             "SELECT min(alloc_ns) FROM blocks WHERE alloc_ns > $end", end=int(ends.max())
         )
         parts.append((np.array([-NEVER, resumed or NEVER]), np.array([starts[0], NEVER])))
-    return Blind.of(*parts)
+    return Stretches.of(*parts)
 
 
-def outside_use(run: Run, device: str) -> Blind:
+def outside_use(run: Run, device: str) -> Stretches:
     """Where there are signs that code other than operators handled the device's tensors."""
     # Read, but never written: a Triton or other hand-launched kernel has filled it.
     filled = """SELECT any_value(alloc_ns), min(time_ns) FROM blocks JOIN accesses USING (block)
@@ -60,7 +60,7 @@ def outside_use(run: Run, device: str) -> Blind:
     # `.numpy()` and `.tolist()` begin with this call, which does not say on which tensor.
     exported = """SELECT start_ns, end_ns FROM operators
         WHERE name = 'aten::resolve_conj' AND depth = 0 AND $device = 'cpu'"""
-    return Blind.of(spans(run, filled, device=device), spans(run, exported, device=device))
+    return Stretches.of(spans(run, filled, device=device), spans(run, exported, device=device))
 
 
 def spans(run: Run, sql: str, /, **parameters: object) -> tuple[Ints, Ints]:
