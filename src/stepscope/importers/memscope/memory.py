@@ -44,7 +44,7 @@ _PAIRED = f"""(SELECT id, thread, device, address, allocation, size AS size_byte
               lead(if(made, NULL, used)) OVER same AS next_used,
               lead(if(made, NULL, total)) OVER same AS next_total
           FROM (SELECT *, if(shadow AND NOT made AND time > $last_open, NULL, time) AS own_time
-                FROM {_PLACED})
+                FROM changes)
           WINDOW same AS (PARTITION BY type, device, address ORDER BY time, id))
     WHERE size > 0 AND (made OR after_malloc IS NULL))"""
 
@@ -71,6 +71,8 @@ _SNAPSHOT_KEYS = {
 def write_blocks(sql: duckdb.DuckDBPyConnection, writer: TableWriter, start_ns: int) -> None:
     """Leaves `blocks` for the tables that refer to them."""
     ((last_open,),) = sql.sql("SELECT max(time) FROM events WHERE type = 'START_TRACE'").fetchall()
+    unplaced = sql.sql(f"FROM {_CHANGES} WHERE device IS NULL LIMIT 1").fetchall()
+    sql.execute(f"CREATE OR REPLACE VIEW changes AS FROM {_PLACED if unplaced else _CHANGES}")
     sql.execute(
         f"""CREATE OR REPLACE TABLE blocks AS
         SELECT row_number() OVER (ORDER BY alloc_ns, id) - 1 AS block, * EXCLUDE (id)

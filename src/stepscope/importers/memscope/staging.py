@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from stepscope.importers.memscope import databases, files, sheets
 from stepscope.importers.memscope.attributes import with_attributes
@@ -79,9 +80,7 @@ def stage(source: Source, notes: list[str], advance: Advance) -> duckdb.DuckDBPy
     for path in source.files:
         try:
             for layout, batch in _batches(Candidate(path), notes, advance):
-                sql.register("batch", with_attributes(batch) if layout is DUMP else batch)
-                sql.execute(f"{_EVENTS}; {_TEXTS}" if layout is DUMP else _TRACED)
-                sql.unregister("batch")
+                _insert(sql, layout, batch)
         except StepscopeError as error:
             failures.append(error)
     good, bad, coarse = sql.sql(
@@ -108,6 +107,15 @@ def stage(source: Source, notes: list[str], advance: Advance) -> duckdb.DuckDBPy
 def write(sql: duckdb.DuckDBPyConnection, writer: TableWriter, table: str, select: str) -> None:
     for batch in sql.sql(select).to_arrow_reader(1 << 17):
         writer.add_arrow(table, batch)
+
+
+def _insert(sql: duckdb.DuckDBPyConnection, layout: Layout, batch: pa.Table) -> None:
+    sql.register("batch", with_attributes(batch) if layout is DUMP else batch)
+    sql.execute(_EVENTS if layout is DUMP else _TRACED)
+    stacks = ("python", "native") if layout is DUMP else ()
+    if any(pc.max(pc.binary_length(batch[column])).as_py() for column in stacks):
+        sql.execute(_TEXTS)
+    sql.unregister("batch")
 
 
 def _batches(

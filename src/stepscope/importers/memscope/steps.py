@@ -39,7 +39,8 @@ _BACKWARD_PASSES = """SELECT row_number() OVER (ORDER BY start_ns) AS step, star
     'backward passes' AS clock, false AS marked
 FROM (SELECT start_ns FROM calls JOIN names USING (label) WINDOW by_time AS (ORDER BY op)
       QUALIFY operator = 'aten::ones_like' AND (
-          lead(thread) OVER by_time != thread OR contains(lead(operator) OVER by_time, '_backward')))
+          lead(thread) OVER by_time != thread
+          OR contains(lead(operator) OVER by_time, '_backward')))
 QUALIFY count(*) OVER () > 1 ORDER BY step"""
 
 

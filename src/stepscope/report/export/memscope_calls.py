@@ -107,10 +107,12 @@ def add_windows(rows: Rows) -> None:
         (row.time_ns, row.action == "open")
         for row in run.rows("FROM markers WHERE action IN ('open', 'close') ORDER BY time_ns")
     ]
+    known = (process.start_ns, process.end_ns, first, last, *(time for time, _ in edges))
+    times = [time for time in known if time is not None] or [1]
     if not edges or not edges[0][1]:
-        edges.insert(0, (min({process.start_ns, first} - {None}, default=1), True))
+        edges.insert(0, (min(times), True))
     if edges[-1][1]:
-        edges.append((max({process.end_ns, last, edges[-1][0]} - {None}), False))
+        edges.append((max(times), False))
     # Device ids are bare numbers, which readers take for NPUs unless told otherwise.
     kind = rows.main_device.partition(":")[0]
     rows.add(
