@@ -7,6 +7,7 @@ from support import command, report_of
 
 from stepscope.analysis.comparison import compare, pick_side
 from stepscope.analysis.timing.steps import step_times
+from stepscope.importers.opening import open_any
 from stepscope.log.errors import StepscopeError
 from stepscope.report.export import chrome
 
@@ -213,3 +214,15 @@ def test_summaries_make_no_chrome_trace(tmp_path):
 
     with pytest.raises(StepscopeError, match="no timed events"):
         chrome.write_trace([run], tmp_path / "trace.json")
+
+
+def test_chrome_export_reopens_with_its_device_and_collectives(tmp_path):
+    tasks = [task(1000, 3000), task(4000, 9000, "communication"), task(4500, 9500, "other")]
+    run = build_run(tmp_path / "run", device_tasks=tasks)
+    chrome.write_trace([run], tmp_path / "trace.json")
+
+    found = open_any(tmp_path / "trace.json").rows(
+        "SELECT device, kind FROM device_tasks ORDER BY 2"
+    )
+
+    assert found == [("npu:0", "communication"), ("npu:0", "compute")]

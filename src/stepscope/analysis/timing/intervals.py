@@ -42,10 +42,23 @@ class Intervals:
         )
 
     def __and__(self, other: Intervals) -> Intervals:
-        return self._where(other, inside=True)
+        # Each of ours meets one run of theirs.
+        first = np.searchsorted(other.ends, self.starts, side="right")
+        counts = np.searchsorted(other.starts, self.ends) - first
+        ours = np.repeat(np.arange(len(self)), counts)
+        theirs = np.arange(len(ours)) + (first - np.cumsum(counts) + counts)[ours]
+        return Intervals(
+            np.maximum(self.starts[ours], other.starts[theirs]),
+            np.minimum(self.ends[ours], other.ends[theirs]),
+        )
 
     def __sub__(self, other: Intervals) -> Intervals:
-        return self._where(other, inside=False)
+        if not len(other):
+            return self
+        limits = np.iinfo(np.int64)
+        return self & Intervals(
+            np.append(limits.min, other.ends), np.append(other.starts, limits.max)
+        )
 
     def __getitem__(self, chosen: slice | Ints) -> Intervals:
         return Intervals(self.starts[chosen], self.ends[chosen])
@@ -59,15 +72,3 @@ class Intervals:
 
     def starting_in(self, start: int, end: int) -> Intervals:
         return self[slice(*np.searchsorted(self.starts, [start, end]))]
-
-    def _covers(self, times: Ints) -> Ints:
-        begun = np.searchsorted(self.starts, times, side="right")
-        covered: Ints = begun - np.searchsorted(self.ends, times, side="right")
-        return covered
-
-    def _where(self, other: Intervals, *, inside: bool) -> Intervals:
-        edges = np.concatenate([self.starts, self.ends, other.starts, other.ends])
-        edges.sort(kind="stable")
-        starts, ends = edges[:-1], edges[1:]
-        keep = (self._covers(starts) == 1) & (other._covers(starts) == inside)
-        return Intervals.union_of(starts[keep], ends[keep])

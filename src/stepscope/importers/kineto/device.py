@@ -59,7 +59,8 @@ def _write_tasks(
         [
             categories.where(tasks["category"], lambda name: "memset" in name.lower()),
             categories.where(tasks["category"], lambda name: "memcpy" in name.lower()),
-            names.where(tasks["name"], _COLLECTIVE.search),
+            names.where(tasks["name"], _COLLECTIVE.search)
+            | gathered.collectives.where(tasks["collective"], bool),
         ],
         [3, 2, 1],
     )
@@ -73,6 +74,7 @@ def _write_tasks(
     )
     devices, device = np.unique(tasks["device"], return_inverse=True)
     maker = "xpu" if "xpu_runtime" in categories else "cuda"
+    maker = "npu" if "npu_kernel" in categories else maker
     launch_ns, launch_thread = pick(calls["start"], launches), pick(calls["thread"], launches)
     for rows in slices(len(kinds)):
         writer.add(

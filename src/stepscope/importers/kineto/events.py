@@ -62,6 +62,7 @@ _CATEGORIES = {
     **dict.fromkeys(("cuda_runtime", "cuda_driver", "Runtime", "xpu_runtime"), "calls"),
     **dict.fromkeys(("privateuse1_runtime", "privateuse1_driver"), "calls"),
     **dict.fromkeys(("kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset"), "tasks"),
+    "npu_kernel": "tasks",  # from our own export
 }
 _INSTANTS = {"[memory]": "memory", "[OutOfMemory]": "refusals"}
 

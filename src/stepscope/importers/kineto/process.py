@@ -20,7 +20,7 @@ from stepscope.store.manifest import Process
 from stepscope.store.writer import TableWriter
 
 _GROUPS = ("operators", "python", "calls", "tasks", "memory", "refusals")
-_ROUGH_LINES = "The trace's source lines are where each function begins, not where it made a call."
+_ROUGH_LINES = "The trace's lines are where each function began or was first seen, not its calls."
 
 
 def import_trace(path: Path, folder: Path, advance: Advance) -> Process:

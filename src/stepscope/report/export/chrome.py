@@ -97,11 +97,17 @@ def _write_device(
             pid, track, f"{'collectives' if track > _STEPS_TRACK else 'stream'} {stream}"
         )
     category = """CASE kind WHEN 'copy' THEN 'gpu_memcpy' WHEN 'memset' THEN 'gpu_memset'
-        WHEN 'other' THEN 'device_event' ELSE 'kernel' END"""
+        ELSE if(device LIKE 'npu%', 'npu_kernel', 'kernel') END"""
     arguments = {"type": "type", "core": "core", "stream": "stream", "correlation": "correlation"}
     arguments["device"] = "try_cast(split_part(device, ':', 2) AS INTEGER)"
     arguments["Collective name"] = "if(kind = 'communication', coalesce(type, name), NULL)"
+    others, mine = f"{mine} AND kind = 'other'", f"{mine} AND kind <> 'other'"
     trace.select(run, mine, **_slice(base, pid), tid=tid, cat=category, args=arguments)
+    # Events and a collective's sub-tasks overlap freely, which only asynchronous slices may.
+    event = {"name": "name", "cat": "'device_event'", "pid": pid, "tid": tid}
+    for phase, moment in (("'b'", "start_ns"), ("'e'", "end_ns")):
+        ts = f"({moment} - {base}) / 1000"
+        trace.select(run, others, **event, ph=phase, ts=ts, id2={"local": "task"})
 
     flow = {"name": "'launch'", "cat": "'launch'", "id": f"task + {host * _FLOWS_PER_PROCESS}"}
     launched = f"{mine} AND launch_ns IS NOT NULL AND launch_thread IS NOT NULL"
