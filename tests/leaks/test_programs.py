@@ -383,3 +383,9 @@ def test_outputs_gathered_before_training_get_a_note(tmp_path):
     job = record_program(tmp_path, HEALTHY["features_computed_first"])
 
     assert any(note.startswith("features[*] gathered") for note in job.report["notes"])
+
+
+def test_script_with_no_loop_has_no_steps(tmp_path):
+    job = record_forked(tmp_path, "x = torch.ones(64)\ny = x + 1")
+
+    assert job.report["processes"][0]["steps"] == 0

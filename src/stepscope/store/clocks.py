@@ -24,13 +24,15 @@ _SETUP = """SELECT stack FROM stacks WHERE NOT is_user AND (
     OR function = '__init__' AND file LIKE '%/nn/%')"""
 
 # One call may allocate several blocks in a row, and counts once. A loop with a single site has
-# nothing between its allocations, so there each of them counts.
+# nothing between its allocations, so there each counts, if they are too many for one call.
 _VOTERS = f"""CREATE TEMP TABLE voters AS
     SELECT stack, module, alloc_ns FROM (
         SELECT stack, coalesce(module, 0) AS module, alloc_ns,
             (stack, module) IS DISTINCT FROM lag((stack, module)) OVER (ORDER BY block) AS is_visit
         FROM blocks WHERE alloc_ns >= $start AND stack IS NOT NULL AND stack NOT IN ({_SETUP}))
-    QUALIFY is_visit OR count_if(is_visit) OVER (PARTITION BY stack, module) < {_FEWEST_REPEATS}"""
+    WINDOW site AS (PARTITION BY stack, module)
+    QUALIFY is_visit OR count_if(is_visit) OVER site < {_FEWEST_REPEATS}
+        AND count(*) OVER site > {STEPS_TO_BELONG}"""
 
 
 @dataclass(frozen=True)
