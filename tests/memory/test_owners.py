@@ -219,12 +219,12 @@ def test_fsdp_shards_and_gathers(tmp_path):
 
 
 @pytest.mark.job
-def test_an_npu_whose_backward_thread_has_no_stacks(tmp_path):
+def test_an_npu_with_a_backward_thread_of_its_own(tmp_path):
     source = """
         import torch
         from stepscope.describe import describer
 
-        model = torch.nn.Sequential(*[torch.nn.Linear(256, 256, bias=False) for _ in range(2)])
+        model = torch.nn.Sequential(*[torch.nn.Linear(256, 256) for _ in range(2)])
         model.to("npu:0")
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         for step in range(1, 6):
@@ -239,9 +239,10 @@ def test_an_npu_whose_backward_thread_has_no_stacks(tmp_path):
     route = Route("npu")
     job = record(tmp_path, source, "--ops", "none", env=route.environment())
     assert job.returncode == 0, job.stderr
-    peak, model = peak_of(job.report, "npu:0"), 2 * route.block_bytes(256 * 256 * 4)
+    peak = peak_of(job.report, "npu:0")
+    model = 2 * (route.block_bytes(256 * 256 * 4) + route.block_bytes(256 * 4))
     assert (peak["owners"]["weights"], peak["owners"]["gradients"]) == (model, model)
-    assert {"labels": "backward", "bytes": model, "blocks": 2} in peak["labels"]
+    assert {"labels": "backward", "bytes": model, "blocks": 4} in peak["labels"]
     assert peak["cache_bytes"] > 0
 
 

@@ -32,10 +32,14 @@ _SHARED = {
         SELECT module, coalesce(name, type) AS name FROM modules LEFT JOIN (
             SELECT address, arg_max(name, time_ns) AS name FROM module_names GROUP BY address
         ) USING (address)""",
-    # Autograd's device threads run no Python of their own, so their blocks have no stack.
+    # Autograd's device threads: their blocks have no stack, or are gradients with no caller.
     "engine_threads": """
         SELECT DISTINCT thread FROM blocks
-        WHERE stack IS NULL AND older IS NOT TRUE AND thread IS NOT NULL AND {recorded}""",
+        WHERE {recorded} AND older IS NOT TRUE AND thread != {main_thread} AND (stack IS NULL
+            OR block IN (SELECT block FROM seen_roles WHERE role = 'gradients')
+            AND stack IN (
+                SELECT stack FROM stack_kinds
+                WHERE role IS NULL AND NOT (backward OR forward OR optimizer)))""",
     "backward_calls": """
         SELECT op, start_ns, max(end_ns) OVER (ORDER BY start_ns) AS end_ns
         FROM operators WHERE in_backward AND NOT {recorded}""",
@@ -140,7 +144,8 @@ def create_block_owners(run: Run, where: str = "true", name: str = "block_owners
     recorded = run.process.source is None
     create_stack_kinds(run)
     for table, query in _SHARED.items():
-        run.execute(f"CREATE TEMP TABLE IF NOT EXISTS {table} AS {query.format(recorded=recorded)}")
+        filled = query.format(recorded=recorded, main_thread=run.process.pid or 0)
+        run.execute(f"CREATE TEMP TABLE IF NOT EXISTS {table} AS {filled}")
     query = _OWNERS.format(
         chosen=_PHASED.format(source=f"(FROM blocks WHERE {where})"),
         everything=_PHASED.format(source="blocks"),
