@@ -6,12 +6,21 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from stepscope import profiler
+    from stepscope import describe, profiler
     from stepscope.api.memory import take_snapshot, watch
     from stepscope.api.recording import start, step, stop
     from stepscope.log.errors import StepscopeError
 
-__all__ = ["StepscopeError", "profiler", "start", "step", "stop", "take_snapshot", "watch"]
+__all__ = [
+    "StepscopeError",
+    "describe",
+    "profiler",
+    "start",
+    "step",
+    "stop",
+    "take_snapshot",
+    "watch",
+]
 __version__ = "0.1.0"
 
 _HOMES = {
@@ -25,8 +34,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name == "profiler":
-        return importlib.import_module("stepscope.profiler")
+    if name in ("describe", "profiler"):
+        return importlib.import_module(f"stepscope.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'stepscope' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)

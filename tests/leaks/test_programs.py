@@ -24,6 +24,11 @@ LEAKS = {
         for _ in range(12):
             kept.append(torch.ones(128, 128))  # culprit
     """),
+    "regrown_with_no_model": (64 * KiB, "cache", """
+        cache = torch.zeros(1, 128)
+        for _ in range(12):
+            cache = torch.cat([cache, torch.ones(128, 128)])  # culprit
+    """),
     "serving_after_training": (32 * KiB, "cache", """
         train(30)
         cache = {}
@@ -389,3 +394,19 @@ def test_script_with_no_loop_has_no_steps(tmp_path):
     job = record_forked(tmp_path, "x = torch.ones(64)\ny = x + 1")
 
     assert job.report["processes"][0]["steps"] == 0
+
+
+def test_search_passes_over_views_whose_base_was_changed(tmp_path):
+    job = record_forked(
+        tmp_path,
+        """
+        flat = torch.ones(8, requires_grad=True)
+        parts, kept = flat.split(4), []
+        with torch.no_grad():
+            flat.add_(1)
+        for _ in range(12):
+            kept.append(torch.ones(128, 128))
+        """,
+    )
+
+    assert (job.report["notes"], job.findings("leak")[0]["holder"]) == ([], "kept[*]")

@@ -48,7 +48,7 @@ def _is_conversion(run: Run, suspect: Suspect) -> bool:
         return False
     return bool(
         run.value(
-            f"""SELECT count(DISTINCT old.block) >= count(DISTINCT new.block) AND count(*) > 0
+            f"""SELECT count(DISTINCT old.block) >= (SELECT count(op) FROM blocks WHERE {OF_SITE})
                 AND NOT EXISTS (FROM blocks WHERE alloc_ns BETWEEN $start AND $end AND module > 0)
             FROM (FROM blocks WHERE {OF_SITE}) AS new JOIN accesses USING (op)
             JOIN blocks AS old ON old.block = accesses.block AND old.alloc_ns < $start""",

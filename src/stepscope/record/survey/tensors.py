@@ -44,6 +44,9 @@ def used_bytes(tensor: object) -> int:
 
 
 def gradient(tensor: object) -> object | None:
+    # Asking a view that was written in place whether it is a leaf rebuilds its node, or raises.
+    if Tensor._is_view(tensor) and _get(tensor, "requires_grad") and _get(tensor, "_version"):
+        return None
     # Asking any other tensor for its gradient warns.
     if _get(tensor, "is_leaf") or _get(tensor, "retains_grad"):
         found: object = _get(tensor, "grad")
