@@ -22,7 +22,8 @@ def with_attributes(batch: pa.Table) -> pa.Table:
     rows = pc.list_parent_indices(cells).to_numpy()
     for key in _KEYS:
         chosen = pc.indices_nonzero(pc.starts_with(items, key + ":")).to_numpy()
-        values = pc.binary_replace_slice(items.take(chosen), 0, len(key) + 1, "")
+        values = pc.binary_slice(items.take(chosen).view(pa.binary()), len(key) + 1, 1 << 30)
+        values = values.view(pa.string())
         if key != "addr":
             values = _as_numbers(values)
         places = np.full(len(plain), -1)

@@ -63,17 +63,20 @@ def with_operator(rows: str, time: str) -> str:
 
 def write_accesses(sql: duckdb.DuckDBPyConnection, writer: TableWriter) -> None:
     """Old dumps have no allocation ids: there it is the last block made at the address."""
-    touches = """(
+    touches = """
         SELECT e.time, e.thread, e.type, e.device, e.address, e.size, e.detail, b.block, b.maker
         FROM (FROM events WHERE event = 'ACCESS' AND allocation > 0) e LEFT JOIN (
             SELECT allocation, max(block) AS block, arg_max(op, block) AS maker
-            FROM blocks GROUP BY allocation) b USING (allocation)
-        UNION ALL
+            FROM blocks GROUP BY allocation) b USING (allocation)"""
+    by_address = """
         SELECT e.time, e.thread, e.type, e.device, e.address, e.size, e.detail,
             if(e.time > b.free_ns, NULL, b.block), b.op
         FROM (FROM events WHERE event = 'ACCESS' AND coalesce(allocation, 0) <= 0) e
         ASOF LEFT JOIN (FROM blocks WHERE pool != 'driver') b
-            ON e.device = b.device AND e.address = b.address AND e.time >= b.alloc_ns)"""
+            ON e.device = b.device AND e.address = b.address AND e.time >= b.alloc_ns"""
+    unnumbered = "FROM events WHERE event = 'ACCESS' AND coalesce(allocation, 0) <= 0 LIMIT 1"
+    if sql.sql(unnumbered).fetchall():
+        touches += f" UNION ALL {by_address}"
     write(
         sql,
         writer,
@@ -81,7 +84,7 @@ def write_accesses(sql: duckdb.DuckDBPyConnection, writer: TableWriter) -> None:
         rf"""SELECT op, block, time AS time_ns, device, address, size AS size_bytes,
             CASE type WHEN 'WRITE' THEN true WHEN 'READ' THEN false END AS is_write,
             coalesce(type = 'WRITE' AND op = maker, false) AS is_output, dtype, shape
-        FROM {with_operator(touches, "time")} LEFT JOIN (
+        FROM {with_operator(f"({touches})", "time")} LEFT JOIN (
             SELECT detail, regexp_extract(detail, '^dtype:(?:torch\.)?([^,}}]*)', 1) AS dtype,
                 replace(regexp_extract(detail, 'shape:[^\[]*\[([^\]]*)', 1), ' ', '') AS shape
             FROM (SELECT DISTINCT detail FROM events WHERE event = 'ACCESS')) USING (detail)
