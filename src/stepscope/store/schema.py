@@ -34,7 +34,8 @@ _DEVICE = (TEXT, "`cpu`, `cuda:0`, `npu:0`, ...")
 _POOL = (
     TEXT,
     "`framework` for the tensor allocator; `graph`, `workspace` and `driver` lie beside or "
-    "under it; `combined` is framework plus graph; `process` is everything",
+    "under it; `combined` is framework plus graph; `process` is everything; "
+    "dumps add `atb` and `pinned`",
 )
 _THREAD = (INT, "the operating system's thread id")
 _STACK = (INT, "the Python stack; see `stacks` and `sites`")
@@ -154,7 +155,10 @@ TABLES: dict[str, Table] = {
     ),
     "spans": _table(
         "Other intervals on the host.",
-        kind=(TEXT, "`python` for a function call, `gc`, `enqueue` or `dequeue`"),
+        kind=(
+            TEXT,
+            "`python` for a function call, `gc`, `enqueue`, `dequeue`, or a `kernel` launch",
+        ),
         name=(TEXT, "for a function, `file(line): function`"),
         thread=_THREAD,
         start_ns=(INT, "when it began"),

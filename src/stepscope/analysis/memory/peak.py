@@ -45,7 +45,8 @@ def find_peaks(run: Run) -> list[Peak]:
     rows = run.rows(
         """WITH totals AS (FROM pool_totals WHERE pool = $pool AND time_ns IS NOT NULL)
         SELECT device, min(time_ns) AS time_ns, allocated_bytes,
-            arg_min(reserved_bytes, time_ns) - allocated_bytes AS cache_bytes
+            arg_min(reserved_bytes, time_ns) FILTER (reserved_bytes >= allocated_bytes)
+                - allocated_bytes AS cache_bytes
         FROM totals JOIN (
             SELECT device, max(allocated_bytes) AS allocated_bytes FROM totals GROUP BY device
         ) USING (device, allocated_bytes)
