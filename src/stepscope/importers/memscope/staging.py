@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import duckdb
 import pyarrow as pa
@@ -15,6 +17,8 @@ from stepscope.importers.sources import Advance, Candidate, Source
 from stepscope.log.errors import StepscopeError
 from stepscope.store.tables import connect
 from stepscope.store.writer import TableWriter
+
+Item = TypeVar("Item")
 
 # Old dumps count microseconds whatever their header says, and such a date is unmistakable.
 _SETUP = r"""
@@ -79,7 +83,11 @@ def stage(source: Source, notes: list[str], advance: Advance) -> duckdb.DuckDBPy
     failures = []
     for path in source.files:
         try:
-            for layout, batch in _batches(Candidate(path), notes, advance):
+            batches = _batches(Candidate(path), notes, advance)
+            split = (
+                (kind, with_attributes(rows) if kind is DUMP else rows) for kind, rows in batches
+            )
+            for layout, batch in _one_ahead(split):
                 _insert(sql, layout, batch)
         except StepscopeError as error:
             failures.append(error)
@@ -104,13 +112,22 @@ def stage(source: Source, notes: list[str], advance: Advance) -> duckdb.DuckDBPy
     return sql
 
 
+def _one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """Makes the next item on another thread. Arrow and DuckDB both work without the GIL."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(lambda: next(items, None))
+        while (item := coming.result()) is not None:
+            coming = thread.submit(lambda: next(items, None))
+            yield item
+
+
 def write(sql: duckdb.DuckDBPyConnection, writer: TableWriter, table: str, select: str) -> None:
     for batch in sql.sql(select).to_arrow_reader(1 << 17):
         writer.add_arrow(table, batch)
 
 
 def _insert(sql: duckdb.DuckDBPyConnection, layout: Layout, batch: pa.Table) -> None:
-    sql.register("batch", with_attributes(batch) if layout is DUMP else batch)
+    sql.register("batch", batch)
     sql.execute(_EVENTS if layout is DUMP else _TRACED)
     stacks = ("python", "native") if layout is DUMP else ()
     if any(pc.max(pc.binary_length(batch[column])).as_py() for column in stacks):
