@@ -176,3 +176,18 @@ def test_fsdp_hooks_give_owners(place):
 def test_config_refuses_as_upstream_does(options, error):
     with pytest.raises(error):
         msmemscope.config(**options)
+
+
+def test_new_settings_leave_the_host_unlimited_in_an_accelerators_job(place):
+    place.script(
+        """
+        import torch, torch_npu, msmemscope
+        msmemscope.start()
+        torch.empty(8, device="npu:0")
+        msmemscope.config(analysis="none")
+        msmemscope.stop()
+        print(torch.empty(100 << 20, dtype=torch.uint8).nbytes >> 20)
+        """
+    )
+    done = place.python("train.py", env={**npu_environment(), "STEPSCOPE_MEMORY_LIMIT": "64MiB"})
+    assert done.stdout == "100\n"

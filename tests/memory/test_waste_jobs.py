@@ -130,3 +130,11 @@ def test_no_false_alarm(tmp_path, name):
 )
 def test_healthy_reference_jobs_have_no_waste(tmp_path, script):
     assert find_waste(record_forked(tmp_path, script).run, asked=False).findings == []
+
+
+def test_no_advice_moves_a_block_to_the_line_that_already_makes_it(tmp_path):
+    job = record_forked(tmp_path, TRANSFORMER.format(steps=3, keys=8, mend=""))
+
+    early = [f for f in find_waste(job.run, asked=True).findings if f.summary.startswith("early")]
+    assert any("the line that makes it uses it next" in f.details["fix"] for f in early)
+    assert not any(f.details["fix"].endswith(f"before train.py:{f.line}") for f in early)

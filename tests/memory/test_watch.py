@@ -106,7 +106,7 @@ def test_change_between_operators_is_placed_between_their_lines(tmp_path):
     (finding,) = job.findings("corruption")
     assert (finding["operator"], finding["line"], finding["bytes"]) == (None, job.line(), 2)
     assert "train.py:5" in finding["details"]["from"]
-    assert finding["details"]["bytes"].endswith("were 01 01\nnow  09 09")
+    assert finding["details"]["diff"].endswith("were 01 01\nnow  09 09")
 
 
 def test_range_samples_the_results_of_its_first_operator(tmp_path):
@@ -128,6 +128,63 @@ def test_range_samples_the_results_of_its_first_operator(tmp_path):
     assert job.stdout.splitlines() == [
         "neg after ff", "add_ before ff", "add_ after 02", "abs before 02", "abs after 02",
     ]  # fmt: skip
+
+
+def test_ending_a_watch_leaves_another_at_its_address(tmp_path):
+    body = """
+    arena = torch.zeros(64)
+    stepscope.watch(arena)
+    with stepscope.watch(arena[:4]):
+        arena.sum()
+    fill(arena[:16], 12)  # culprit
+    """
+
+    assert_overrun_is_named(record_forked(tmp_path, program(body)), "cpu")
+
+
+def test_writes_that_follow_a_declared_one_unseen_raise_nothing(tmp_path):
+    job = record_forked(
+        tmp_path,
+        """
+        import stepscope, threading
+        library = torch.library.Library("c10d", "FRAGMENT")
+        library.define("begin_(Tensor x) -> ()")
+        library.impl("begin_", lambda x: None, "CPU")
+        table = torch.zeros(8)
+        shared = table.numpy()
+        stepscope.watch(table)
+        table.add_(1)
+        other = threading.Thread(target=table.mul_, args=(2,))
+        other.start()
+        other.join()
+        torch.ops.c10d.begin_(table)
+        for part in range(3):  # a collective's result arrives piece by piece
+            shared[part] = 7
+            torch.ones(1)
+        table.sum()
+        shared[5] = 9
+        table.sum()  # culprit
+        """,
+    )
+
+    assert [finding["line"] for finding in job.findings("corruption")] == [job.line()]
+
+
+@pytest.mark.parametrize(
+    ("work", "said"), [("pass", ""), ("torch.ones(1).neg()", "there is no output 1")]
+)
+def test_range_warns_of_a_missing_output_but_not_in_an_idle_process(tmp_path, work, said):
+    job = record_forked(
+        tmp_path,
+        f"""
+        from stepscope.record.watching import watcher
+        watcher().follow("aten::neg", "aten::neg", 1)
+        {work}
+        """,
+    )
+
+    assert said in job.stderr
+    assert len(job.stderr.splitlines()) == bool(said)
 
 
 def test_watching_keeps_nothing_alive_and_refuses_a_wild_address(tmp_path):

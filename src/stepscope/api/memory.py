@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from stepscope.log.memory_notes import Snapshot
@@ -14,13 +15,11 @@ from stepscope.record import session
 class Watch:
     """Ends at `remove()`, at the end of a `with` block, or when its memory is freed."""
 
-    def __init__(self, address: int) -> None:
-        self._address = address
+    def __init__(self, end: Callable[[], None]) -> None:
+        self._end = end
 
     def remove(self) -> None:
-        from stepscope.record.watching import watcher
-
-        watcher().remove(self._address)
+        self._end()
 
     def __enter__(self) -> Watch:
         return self
@@ -31,12 +30,9 @@ class Watch:
 
 def watch(target: Any, *, name: str | None = None, length: int | None = None) -> Watch:
     """Report changes that no operator declares to a tensor, or to `length` bytes at an address."""
-    from stepscope.record.regions import Region
     from stepscope.record.watching import watcher
 
-    address = Region.of(target, length).extent.start
-    watcher().add(target, name=name or f"the memory at {address:#x}", length=length)
-    return Watch(address)
+    return Watch(watcher().add(target, name=name, length=length))
 
 
 def take_snapshot(name: str = "snapshot") -> list[Snapshot]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from stepscope.log.units import format_size
@@ -11,6 +12,13 @@ from stepscope.record.import_hook import after_import
 
 if TYPE_CHECKING:
     from stepscope.record.session import Session
+
+_on_devices: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def host_limit(session: Session) -> int:
+    """0 for none. An accelerator's job has to fit the card, however much the host holds."""
+    return 0 if session in _on_devices else session.options.memory_limit or 0
 
 
 def apply_to_devices(session: Session) -> None:
@@ -34,8 +42,8 @@ def _limit(session: Session, backend: Any) -> None:
     limit = session.options.memory_limit
     if not limit or not session.core.recording():
         return
-    # The question is whether the job fits the card, however much data the host holds.
-    session.core.configure(0, session.options.c_stack)
+    _on_devices.add(session)
+    session.core.configure(host_limit(session), session.options.c_stack)
     current, count = backend.current_device(), backend.device_count()
     # Limiting a device makes a context on it, so a rank keeps off the other ranks' cards.
     rank = os.environ.get("LOCAL_RANK", "")

@@ -85,7 +85,7 @@ class Region:
 
     def version(self) -> int | None:
         """Rises with each declared write, on whatever thread."""
-        tensor = self._tensor and self._tensor()
+        tensor = self._tensor() if self._tensor else None
         return None if tensor is None or tensor.is_inference() else tensor._version
 
     def read(self) -> bytes | None:
@@ -96,14 +96,19 @@ class Region:
         if storage is None or not _holds(storage, self.extent):
             return None
         if self.is_dense and self.extent.device == "cpu":
-            return ctypes.string_at(self.extent.start, self.extent.end - self.extent.start)
+            return _bytes_at(self.extent.start, self.extent.end - self.extent.start)
         dtype, shape, strides = self._layout
         offset = (self.extent.start - storage.data_ptr()) // dtype.itemsize
         view = torch.empty(0, dtype=dtype, device=storage.device).set_(
             storage, offset, shape, strides
         )
         copy = view.cpu().contiguous()
-        return ctypes.string_at(copy.data_ptr(), copy.nbytes)
+        return _bytes_at(copy.data_ptr(), copy.nbytes)
+
+
+def _bytes_at(address: int, length: int) -> bytes:
+    # ctypes.string_at takes its length as a C int, which fails from 2 GiB.
+    return (ctypes.c_char * length).from_address(address).raw
 
 
 def _holds(storage: Any, extent: Extent) -> bool:

@@ -6,14 +6,17 @@ import atexit
 import functools
 import sys
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from torch.utils import _python_dispatch as dispatch
+from torch.utils.data import get_worker_info
 
 from stepscope.log.memory_notes import Corruption
+from stepscope.log.units import count_of
 from stepscope.record import session, writes
 from stepscope.record.regions import Region, extent_of
 
@@ -41,8 +44,8 @@ class _Watch:
     samples_left: int = -1
     index: int = 0
     from_range: bool = False
-    version: int | None = None
-    in_flight: bool = False  # an asynchronous collective may still write it
+    version: int | None = None  # the highest that the writes we saw can explain
+    in_flight: bool = False  # a collective may still write it, until an operator uses it
 
 
 @dataclass(frozen=True)
@@ -76,21 +79,28 @@ class Watcher:
         self._lock = threading.RLock()
 
     def add(
-        self, target: object, *, name: str, length: int | None = None, dump_limit: int = -1
-    ) -> None:
+        self, target: object, *, name: str | None, length: int | None = None, dump_limit: int = -1
+    ) -> Callable[[], None]:
+        """Returns what ends this watch, and no other at its address."""
         with self._lock, dispatch._disable_current_modes():
             region = Region.of(target, length)
+            name = name or f"the memory at {region.extent.start:#x}"
             watch = _Watch(name, region, region.read() or b"", dump_limit, version=region.version())
             self._watches.append(watch)
         self._enter()
+        handle = weakref.ref(watch)  # an ended watch's copy of the memory is not kept
+        return lambda: self._end(lambda other: other is handle())
 
     def remove(self, target: object) -> None:
         """Takes a tensor or an address."""
+        extent = None if isinstance(target, int) else extent_of(target)
+        start = extent.start if extent else target if isinstance(target, int) else None
+        self._end(lambda watch: not watch.from_range and watch.region.extent.start == start)
+
+    def _end(self, chosen: Callable[[_Watch], bool]) -> None:
         with self._lock, dispatch._disable_current_modes():
-            extent = None if isinstance(target, int) else extent_of(target)
-            start = extent.start if extent else target if isinstance(target, int) else None
             self._check(_Call(stack=_stack()), None)
-            self._watches = [w for w in self._watches if w.region.extent.start != start]
+            self._watches = [watch for watch in self._watches if not chosen(watch)]
         self._leave_if_idle()
 
     def follow(self, start: str | None, end: str, output: int | None = None) -> None:
@@ -102,7 +112,9 @@ class Watcher:
     def finish(self) -> None:
         with self._lock, dispatch._disable_current_modes():
             self._check(_Call(), None)
-            for name in sorted(self._unmatched):
+            # A launcher or a data loader's worker is not where the range is looked for.
+            computes = self._calls and get_worker_info() is None
+            for name in sorted(self._unmatched) if computes else ():
                 _warn(
                     f"No operator was named {name!r}, so the watched range is not what was meant. "
                     "Write names like aten::relu or torch._ops.aten.relu.default."
@@ -146,6 +158,11 @@ class Watcher:
         self._unmatched -= names
         if not self._in_range and start in names:
             self._in_range = True
+            if output is not None and output >= len(results) and call.number == 1:
+                _warn(
+                    f"{start} has {count_of(len(results), 'output')}, numbered from 0, "
+                    f"so there is no output {output} to watch."
+                )
             for index, tensor in enumerate(results):
                 if output in (None, index) and extent_of(tensor):
                     region = Region.of(tensor)
@@ -166,15 +183,16 @@ class Watcher:
                 self._watches.remove(watch)
                 continue
             # A write that we did not see, but that torch did: on another thread, for one.
-            elsewhere = operands is None and watch.version not in (None, version)
+            known = watch.version
+            elsewhere = operands is None and known is not None and (version or 0) > known
             change = writes.unexplained(region, watch.content, content, written)
             if change and not (elsewhere or watch.in_flight):
                 self._note(watch, call, operands, change, content)
-            touched = any(extent.overlaps(region.extent) for extent in written)
-            if touched or change:
-                watch.in_flight = touched and writes.is_collective(call.name or "")
+            if any(operand.extent.overlaps(region.extent) for operand in operands or []):
+                watch.in_flight = writes.is_collective(call.name or "")
             # The version of a write that we did see rises only after we have returned.
-            watch.content, watch.version = content, None if touched else version
+            rises = sum(extent.overlaps(region.extent) for extent in written)
+            watch.content, watch.version = content, None if version is None else version + rises
             if call.name:
                 self._sample(watch, call, "before" if operands is None else "after")
 
@@ -201,7 +219,7 @@ class Watcher:
         if not running:
             when = "before" if operands is None else "under"
             _warn(
-                f"{change.changed_bytes:,} bytes of {watch.name} changed {when} "
+                f"{count_of(change.changed_bytes, 'byte')} of {watch.name} changed {when} "
                 f"{call.name or 'the end of the watch'}. Use `stepscope run` for the line."
             )
             return

@@ -14,7 +14,7 @@ from msmemscope.helper import call_helper
 from msmemscope.tree import Tree
 from stepscope.log.memory_notes import Marker
 from stepscope.log.options import read_option
-from stepscope.record import session
+from stepscope.record import limits, session
 
 Action = Literal["mark", "start", "end", "open", "close"]
 
@@ -50,7 +50,7 @@ class Collector:
             ops=ops if self.is_open else "none",
             c_stack=settings.c_depth or running.options.c_stack,
         )
-        running.core.configure(running.options.memory_limit or 0, running.options.c_stack)
+        running.core.configure(limits.host_limit(running), running.options.c_stack)
         if not running.cycle:
             running.core.record_operators(running._operator_limit(running.steps.finished + 1))
 

@@ -26,7 +26,7 @@ def find_corruption(run: Run) -> Verdict:
 def _finding(run: Run, row: Row) -> Finding:
     line, earlier = line_of(run, row.stack), line_of(run, row.earlier_stack)
     offsets = f"bytes {row.first_offset:,} to {row.last_offset:,} of {row.size_bytes:,}"
-    evidence = {"bytes": f"{offsets}\nwere {row.before}\nnow  {row.after}"}
+    evidence = {"diff": f"{offsets}\nwere {row.before}\nnow  {row.after}"}
     if row.between:
         cause = f"between operators, before {row.operator or 'the watch ended'}"
         details = (

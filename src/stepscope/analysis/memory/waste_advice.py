@@ -158,6 +158,8 @@ def _fix(run: Run, kind: str, story: Story) -> str:
         return "autograd keeps it for backward: torch.utils.checkpoint would recompute it instead"
     if story.role == "gradient" and kind == "late":
         return "if it is a parameter's gradient, call zero_grad() right after the optimizer's step"
+    if story.role == "gradient" and kind == "early":
+        return "none of your lines can make it later: backward makes it"
     use = story.before if kind == "late" else story.after
     line = line_of(run, use.stack if use else None)
     if kind == "late":
@@ -165,6 +167,9 @@ def _fix(run: Run, kind: str, story: Story) -> str:
         return f"`del` it after {place}, unless something other than an operator reads it later"
     place = line.place if line.file else "its next use"
     if kind == "early":
+        made = _user_frames(run, story.block.stack)
+        if use and made and made == _user_frames(run, use.stack):
+            return "none of your lines can make it later: the line that makes it uses it next"
         return f"make it just before {place}"
     if story.block.device == "cpu":
         return f"drop it, and make it again before {place}"
