@@ -45,19 +45,22 @@ class Diagnosis:
 def diagnose(run: Run, asked: frozenset[str] = frozenset()) -> Diagnosis:
     verdict = Verdict(notes=[*run.manifest.notes, *_how_it_ended(run.manifest)])
     processes = run.each_process()
-    all_ranks = {one.process.rank for one in processes}
-    noted_by: defaultdict[str, set[int]] = defaultdict(set)
+    everyone: set[str] = set()
+    noted_by: defaultdict[str, dict[str, None]] = defaultdict(dict)
     origins = Counter(rank for rank, _ in {(p.process.rank, p.process.origin) for p in processes})
     summaries = []
     for one in processes:
-        summary, own = _diagnose_process(one, asked, shares_rank=origins[one.process.rank] > 1)
+        shares_rank = origins[one.process.rank] > 1
+        summary, own = _diagnose_process(one, asked, shares_rank=shares_rank)
         summaries.append(summary)
         verdict.findings += own.findings
+        name = str(one.process.origin) if shares_rank else f"rank {one.process.rank}"
+        everyone.add(name)
         for note in own.notes:
-            noted_by[note].add(one.process.rank)
-    for note, ranks in noted_by.items():
-        some = ", ".join(map(str, sorted(ranks)))
-        verdict.notes.append(note if ranks == all_ranks else f"Rank {some}: {note}")
+            noted_by[note][name] = None
+    for note, names in noted_by.items():
+        some = ", ".join([*names][:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+        verdict.notes.append(note if names.keys() == everyone else f"In {some}: {note}")
     verdict.findings.sort(
         key=lambda f: (FINDING_KINDS.index(f.kind), -(f.saving_bytes or 0), -(f.bytes or 0))
     )

@@ -105,7 +105,8 @@ def _print_alignment(console: Console, alignment: Alignment) -> None:
 def _describe_peak(peak: PeakChange) -> str:
     devices = " and ".join(dict.fromkeys(filter(None, [peak.baseline_device, peak.device])))
     before, after = (_size(size) or "none" for size in (peak.baseline_bytes, peak.bytes))
-    change = _signed((peak.bytes or 0) - (peak.baseline_bytes or 0))
+    difference = (peak.bytes or 0) - (peak.baseline_bytes or 0)
+    change = _signed(difference) if difference else "unchanged"
     return f"{change} on {devices}: {before} in A, {after} in B"
 
 

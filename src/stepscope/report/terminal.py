@@ -57,6 +57,6 @@ def _overview(processes: list[ProcessSummary]) -> str:
         (d != "cpu", size, d) for process in processes for d, size in process.peak_bytes.items()
     ]
     if peaks:
-        _, size, device = max(peaks)
+        _, size, device = max(peaks, key=lambda peak: peak[:2])
         parts.append(f"peak {format_size(size)} on {device}")
     return ", ".join(parts)

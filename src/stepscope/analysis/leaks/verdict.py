@@ -67,11 +67,8 @@ def find_leaks(run: Run) -> Verdict:
 
 
 def _too_few_steps(loops: list[Loop]) -> str:
-    seen = count_of(len(loops[0]), "step") if loops else "no loop"
-    return (
-        f"Too few steps to tell whether memory leaks: {seen} seen, {FEWEST_RISES + 1} needed. "
-        "Record a longer run."
-    )
+    seen = count_of(len(loops[0]) if loops else 0, "step")
+    return f"Too few steps to tell whether memory leaks: {seen} seen, {FEWEST_RISES + 1} needed."
 
 
 def _belongs_to(run: Run, site: GrowingSite, main: Loop) -> bool:
