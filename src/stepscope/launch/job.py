@@ -58,11 +58,7 @@ def _forwarding_signals(job: subprocess.Popen[bytes]) -> Iterator[None]:
             job.send_signal(number)
 
     numbers = [signal.Signals[name] for name in _FORWARDED]
-    former = {
-        number: signal.signal(number, forward)
-        for number in numbers
-        if signal.getsignal(number) != signal.SIG_IGN
-    }
+    former = {number: signal.signal(number, forward) for number in numbers}
     try:
         yield
     finally:
