@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -32,17 +33,13 @@ def analyse_time(run: Run, verdict: Verdict) -> Timing | None:
     if not is_profile(run):
         return None
     run = profiled_part(run)
-    devices = device_times(run)
-    timing = Timing(
-        step_times(run, devices),
-        statistics.kernel_statistics(run),
-        statistics.api_statistics(run),
-        statistics.operator_statistics(run),
-        statistics.counter_statistics(run),
-        synchronisations(run),
-        _origin(run),
-    )
-    for budget in _budgets(run, devices, timing.steps, verdict):
+    with ThreadPoolExecutor(1) as thread:  # DuckDB works without the GIL
+        tables = thread.submit(_tables, run.only(*run.numbers))
+        devices = device_times(run)
+        steps = step_times(run, devices)
+        budgets = _budgets(run, devices, steps, verdict)
+        timing = replace(tables.result(), steps=steps)
+    for budget in budgets:
         kernels = [k for k in timing.kernels if k.device in (budget.device, None)]
         finding = bottleneck.bottleneck(run, budget, kernels, timing.syncs)
         if timing.origin:
@@ -55,6 +52,19 @@ def _origin(run: Run) -> str | None:
     process = run.process
     others = (p for p in run.manifest.processes if p.rank == process.rank)
     return process.origin if any(p.origin != process.origin for p in others) else None
+
+
+def _tables(run: Run) -> Timing:
+    """All but the steps."""
+    return Timing(
+        [],
+        statistics.kernel_statistics(run),
+        statistics.api_statistics(run),
+        statistics.operator_statistics(run),
+        statistics.counter_statistics(run),
+        synchronisations(run),
+        _origin(run),
+    )
 
 
 def _budgets(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -44,16 +45,18 @@ def import_trace(path: Path, folder: Path, advance: Advance) -> Process:
     end_ns = max(int(group["end"].max()) for group in groups if len(group["end"]))
     events, python, calls, tasks, changes, refusals = groups
 
-    with TableWriter(folder) as writer:
+    with TableWriter(folder) as writer, ThreadPoolExecutor(1) as thread:
         stacks = Stacks(gathered, python)
         ops = write_steps(writer, gathered, events)
+        # Sorting and Parquet need no GIL, and the device's tables need nothing of the host's.
+        device = thread.submit(write_device, writer, gathered, calls, tasks, ops)
         write_operators(writer, gathered, ops, stacks)
         write_spans(writer, gathered, python)
-        write_device(writer, gathered, calls, tasks, ops)
         memory = Memory(writer, gathered, ops, stacks)
         notes += memory.write(changes, start_ns)
         memory.write_refusals(refusals)
         stacks.write(writer)
+        device.result()
     host = header.get("host_name")
     return Process(
         source="kineto",
