@@ -29,6 +29,8 @@ def read(tmp_path, content):
         pytest.param(PLAIN.replace("\n", "\r\n"), id="crlf"),
         pytest.param(PLAIN.replace(",", ";").replace(".", ","), id="decimal commas"),
         pytest.param(PLAIN.replace("Name,Time(us)", " NAME , time (US)"), id="header case"),
+        pytest.param(PLAIN + "Total,12\n", id="row of totals"),
+        pytest.param(PLAIN.replace("(us)\n", "(us)\n,-\n"), id="row of dashes"),
         pytest.param("My profile\n\n" + PLAIN.replace("c,", "\n,\nc,") + ",\n", id="title, gaps"),
     ],
 )

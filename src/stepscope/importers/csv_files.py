@@ -191,7 +191,16 @@ def read_csv(path: Path, is_header: Callable[[Set[str]], bool], notes: list[str]
     filled = pa.repeat(False, cells.num_rows)
     for column in cells.columns:
         filled = pc.or_(filled, pc.not_equal(column, ""))
-    return Sheet(path, names, cells.filter(filled), delimiter, notes)
+    return Sheet(path, names, _without_trimmings(cells.filter(filled)), delimiter, notes)
+
+
+def _without_trimmings(cells: pa.Table) -> pa.Table:
+    """People add a row of dashes under the header, and a row of totals at the end."""
+    if cells.num_rows and not any(column[0].as_py().strip("-=") for column in cells.columns):
+        cells = cells.slice(1)
+    if cells.num_rows and cells[0][-1].as_py().lower() in ("total", "sum", "合计", "总计"):
+        cells = cells.slice(0, cells.num_rows - 1)
+    return cells
 
 
 def _any(cells: pa.Array, pattern: str) -> bool:
