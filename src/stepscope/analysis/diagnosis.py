@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from stepscope.analysis.findings import Finding, Verdict
@@ -47,14 +47,12 @@ def diagnose(run: Run, asked: frozenset[str] = frozenset()) -> Diagnosis:
     processes = run.each_process()
     everyone: set[str] = set()
     noted_by: defaultdict[str, dict[str, None]] = defaultdict(dict)
-    origins = Counter(rank for rank, _ in {(p.process.rank, p.process.origin) for p in processes})
     summaries = []
     for one in processes:
-        shares_rank = origins[one.process.rank] > 1
-        summary, own = _diagnose_process(one, asked, shares_rank=shares_rank)
+        summary, own = _diagnose_process(one, asked)
         summaries.append(summary)
         verdict.findings += own.findings
-        name = str(one.process.origin) if shares_rank else f"rank {one.process.rank}"
+        name = one.distinct_origin or f"rank {one.process.rank}"
         everyone.add(name)
         for note in own.notes:
             noted_by[note][name] = None
@@ -67,9 +65,7 @@ def diagnose(run: Run, asked: frozenset[str] = frozenset()) -> Diagnosis:
     return Diagnosis(summaries, verdict.findings, list(dict.fromkeys(verdict.notes)), asked)
 
 
-def _diagnose_process(
-    run: Run, asked: frozenset[str], *, shares_rank: bool
-) -> tuple[ProcessSummary, Verdict]:
+def _diagnose_process(run: Run, asked: frozenset[str]) -> tuple[ProcessSummary, Verdict]:
     process = run.process
     verdict = Verdict(notes=list(process.notes))
     leaks = find_leaks(run)
@@ -79,8 +75,8 @@ def _diagnose_process(
     verdict.extend(find_waste(run, "waste" in asked))
     timing = analyse_time(run, verdict)
     where = f", in worker process {process.pid}" if process.is_worker else ""
-    if shares_rank and process.origin:
-        where += f", in {process.origin}"
+    if origin := run.distinct_origin:
+        where += f", in {origin}"
     verdict.findings = [
         replace(finding, rank=process.rank, pid=process.pid, summary=finding.summary + where)
         for finding in verdict.findings

@@ -12,10 +12,8 @@ from pathlib import Path
 from stepscope.log.errors import StepscopeError
 from stepscope.log.folders import create_run
 from stepscope.log.injection import injection_variables
-from stepscope.log.options import RUN_VARIABLE, Options, as_variables
+from stepscope.log.options import FAIL_ON_STATUS, RUN_VARIABLE, Options, as_variables
 from stepscope.record import core, session
-
-_FAIL_ON_STATUS = 3
 
 
 @dataclass
@@ -89,8 +87,8 @@ def stop() -> Path | None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    if call_command("finish", str(started.run)) == _FAIL_ON_STATUS:
-        running.core.fail_at_exit(_FAIL_ON_STATUS)
+    if call_command("finish", str(started.run)) == FAIL_ON_STATUS:
+        running.core.fail_at_exit(FAIL_ON_STATUS)
     return started.run
 
 

@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from stepscope.log.options import read_option
+from stepscope.log.options import FAIL_ON_STATUS, read_option
 
 if TYPE_CHECKING:
     from stepscope.store.run import Run
-
-FAIL_ON_STATUS = 3
 
 fail_on_option = click.option(
     "--fail-on", metavar="KINDS", help="Exit with status 3 on a finding of these kinds, e.g. leak."

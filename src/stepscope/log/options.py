@@ -22,6 +22,7 @@ FINDING_KINDS = (
 # Those that say more when they are asked for.
 ANALYSES = ("owners", "waste")
 
+FAIL_ON_STATUS = 3
 DEFAULT_OPERATOR_STEPS = 20
 DEFAULT_OPERATOR_EVENTS = 1_000_000
 SMALLEST_MAX_SIZE = 2 << 20

@@ -51,6 +51,13 @@ class Run(Tables):
         (number,) = self.numbers
         return self.manifest.processes[number]
 
+    @property
+    def distinct_origin(self) -> str | None:
+        """The process's file or folder, where its rank alone would not tell it from another."""
+        process = self.process
+        others = (p for p in self.manifest.processes if p.rank == process.rank)
+        return process.origin if any(p.origin != process.origin for p in others) else None
+
 
 def open_run(path: str | os.PathLike[str]) -> Run:
     folder = Path(path)

@@ -10,9 +10,8 @@ from msmemscope.offline.dumps import write_all
 from msmemscope.offline.leak_lines import leak_lines
 from msmemscope.tree import Tree
 from stepscope.analysis.diagnosis import diagnose
-from stepscope.cli.common import FAIL_ON_STATUS
 from stepscope.importers.attach import attach_to_run
-from stepscope.log.options import Options
+from stepscope.log.options import FAIL_ON_STATUS, Options
 from stepscope.report.console import make_console
 from stepscope.report.terminal import print_report
 from stepscope.store.fold import finish_run

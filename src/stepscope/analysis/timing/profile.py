@@ -48,12 +48,6 @@ def analyse_time(run: Run, verdict: Verdict) -> Timing | None:
     return timing
 
 
-def _origin(run: Run) -> str | None:
-    process = run.process
-    others = (p for p in run.manifest.processes if p.rank == process.rank)
-    return process.origin if any(p.origin != process.origin for p in others) else None
-
-
 def _tables(run: Run) -> Timing:
     """All but the steps."""
     return Timing(
@@ -63,7 +57,7 @@ def _tables(run: Run) -> Timing:
         statistics.operator_statistics(run),
         statistics.counter_statistics(run),
         synchronisations(run),
-        _origin(run),
+        run.distinct_origin,
     )
 
 
