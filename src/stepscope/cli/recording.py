@@ -25,6 +25,9 @@ from stepscope.log.options import Options, as_variables
     metavar="all|none|STEPS",
     help="When to record operators and their tensors.  [through step 20]",
 )
+@click.option(
+    "--overflow", flag_value="1", default=None, help="Find the first NaN or Inf that does harm."
+)
 @click.option("--profile", metavar="STEPS", help="Time these steps, such as 4-8, and say why slow.")
 @click.option("--max-size", metavar="SIZE", help="Drop the oldest detail beyond this.  [2GiB]")
 @click.option("--memory-limit", metavar="SIZE", help="Raise an out-of-memory error beyond this.")

@@ -93,6 +93,13 @@ def _parse_depth(text: str) -> int:
     return int(text)
 
 
+def _parse_switch(text: str) -> bool:
+    word = text.strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise StepscopeError(f"{text!r} is not understood. Write 1 or 0.")
+    return word in ("1", "true", "yes", "on")
+
+
 def _parse_analyses(text: str) -> frozenset[str]:
     analyses = frozenset(split_list(text.lower()))
     if unknown := sorted(analyses - {*ANALYSES}):
@@ -114,6 +121,7 @@ def _parse_kinds(text: str) -> frozenset[str]:
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "output": str,
     "ops": _parse_ops,
+    "overflow": _parse_switch,
     "profile": Steps.parse,
     "max_size": _parse_max_size,
     "fail_on": _parse_kinds,
@@ -147,6 +155,7 @@ def read_option(name: str, given: object, environment: Mapping[str, str]) -> Any
 class Options:
     output: str | None = None
     ops: Literal["all", "none"] | Steps | None = None  # None: the first steps only
+    overflow: bool = False
     profile: Steps | None = None
     max_size: int = 2 << 30
     fail_on: frozenset[str] = frozenset()
