@@ -10,6 +10,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -20,7 +21,7 @@ from stepscope.store.manifest import Manifest, Process, is_run, write_manifest
 from stepscope.store.run import Run, open_run
 
 # Modules of this package, in the order in which they may claim files.
-IMPORTERS: tuple[str, ...] = ("memscope", "ascend.importer", "kineto", "snapshot")
+IMPORTERS: tuple[str, ...] = ("msprobe", "memscope", "ascend.importer", "kineto", "snapshot")
 
 _MOST_FILES = 200_000
 _UNUSED_SECONDS = 30 * 24 * 3600
@@ -113,6 +114,7 @@ def _import(root: Path, files: list[Path], target: Path, progress: Progress) -> 
         progress(min(done, total), total)
 
     _forget_unused(target.parent)
+    opened = root if root.is_dir() else root.parent
     manifest = Manifest(finished=True)
     failures: list[StepscopeError] = []
     # Built aside and then renamed, so that an interrupted import leaves nothing that looks whole.
@@ -122,7 +124,7 @@ def _import(root: Path, files: list[Path], target: Path, progress: Progress) -> 
             folder = draft / str(number)
             folder.mkdir(parents=True)
             try:
-                loaded = importer.load(source, folder, advance)
+                loaded = importer.load(replace(source, opened=opened), folder, advance)
             except StepscopeError as error:
                 failures.append(error)
                 shutil.rmtree(folder)
@@ -156,7 +158,7 @@ def _why_unreadable(root: Path) -> str:
         cause = "is empty" if not root.stat().st_size else "is of no format that stepscope reads"
     return (
         f"{root} {cause}. Give a stepscope run, an Ascend profile, a torch.profiler trace, "
-        "an msMemScope dump or a memory snapshot."
+        "an msMemScope or msprobe dump, or a memory snapshot."
     )
 
 

@@ -47,6 +47,7 @@ class Source:
 
     root: Path  # the file or folder that names it in messages
     files: tuple[Path, ...]
+    opened: Path = Path()  # the folder that was opened, or the opened file's; set before `load`
 
 
 class Importer(Protocol):

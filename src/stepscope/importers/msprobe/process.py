@@ -1,0 +1,191 @@
+"""Writes the tables of one rank, a step at a time."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from stepscope.importers.msprobe import frames
+from stepscope.importers.msprobe.layout import (
+    COMPANIONS,
+    TENSOR_FOLDER,
+    rank_of,
+    step_of,
+    tensor_file,
+)
+from stepscope.importers.msprobe.names import Name, parse_name
+from stepscope.importers.msprobe.records import Record, add_forward, read_record
+from stepscope.importers.sources import Advance, Source
+from stepscope.log.errors import StepscopeError
+from stepscope.store.manifest import Process
+from stepscope.store.stacks import Frame, write_stacks
+from stepscope.store.writer import TableWriter
+
+_FLOAT64 = (
+    "msprobe takes its statistics in float32, so a float64 value beyond 3.4e38 is shown as "
+    "infinite although it is not."
+)
+
+
+def import_rank(source: Source, folder: Path, advance: Advance) -> Process:
+    dumps = [f for f in source.files if f.name not in COMPANIONS and f.parent.name != TENSOR_FOLDER]
+    dumps.sort(key=lambda dump: step_of(dump) or 0)
+    failures: list[StepscopeError] = []
+    with TableWriter(folder) as writer:
+        rank = _Rank(writer, source.opened)
+        for dump in dumps:
+            try:
+                rank.add_step(dump)
+            except StepscopeError as error:
+                failures.append(error)
+            advance(dump.stat().st_size)
+        if len(failures) == len(dumps):
+            raise failures[0]
+        rank.finish()
+    advance(sum(file.stat().st_size for file in {*source.files} - {*dumps}))
+    return Process(
+        source="msprobe",
+        timed=False,
+        is_dump=True,
+        metadata=rank.metadata,
+        rank=rank_of(dumps[0]) or 0,
+        start_ns=0,
+        end_ns=rank.clock,
+        notes=[*dict.fromkeys(rank.notes), *(f"Left out: {error}" for error in failures)],
+    )
+
+
+def _damaged(path: Path, cause: object) -> StepscopeError:
+    return StepscopeError(
+        f"{path} is cut short or damaged ({cause}). msprobe completes it at stop(): "
+        "copy it again, or dump again."
+    )
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        # Not msgspec, which refuses the bare NaN and Infinity that these files hold.
+        content = json.loads(path.read_bytes().decode("utf-8-sig", errors="replace"))
+    except OSError as error:
+        raise StepscopeError(f"cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, error) from None
+    if not isinstance(content, dict):
+        raise _damaged(path, "it is no JSON object")
+    return content
+
+
+class _Rank:
+    def __init__(self, writer: TableWriter, opened: Path) -> None:
+        self._writer, self._opened = writer, opened
+        self._stacks: dict[tuple[Frame, ...], int] = {}
+        self._modules: dict[tuple[str | None, str], int] = {}
+        self.metadata: dict[str, str] = {}
+        self.notes: list[str] = []
+        self.clock = 0  # a dump has no times, so this counts calls and steps
+
+    def add_step(self, dump: Path) -> None:
+        start, step = self.clock, step_of(dump)
+        try:
+            records = self._select(dump)
+            if records:
+                self._write_calls(dump, records)
+        except (TypeError, UnicodeError, RecursionError) as error:
+            raise _damaged(dump, error) from None
+        self.clock += 1
+        if step is not None:
+            times = {"start_ns": start, "end_ns": self.clock}
+            self._writer.add("steps", step=[step], clock="debugger.step()", marked=True, **times)
+
+    def finish(self) -> None:
+        write_stacks(self._writer, ((stack, members) for members, stack in self._stacks.items()))
+        modules = [{"module": id_, "type": type_} for (_, type_), id_ in self._modules.items()]
+        self._writer.add_rows("modules", modules)
+
+    def _select(self, dump: Path) -> list[tuple[str, Name, Record, bool]]:
+        """The records that tell of an overflow, and whether it was a saturated one."""
+        content = _read_object(dump)
+        data = content.get("data")
+        if not isinstance(data, dict):
+            raise _damaged(dump, "its `data` is no JSON object")
+        flagged = content.get("task") == "overflow_check"
+        self.metadata |= {key: str(content.get(key)) for key in ("task", "level")}
+        if flagged:
+            self.metadata["record_limit"] = "overflow_nums"
+        # Releases before 8 name no framework, and read an in-place call's inputs after it.
+        is_old = "framework" not in content
+        self.metadata.setdefault("framework", "pytorch")
+        if content.get("framework") in ("mindspore", "mindtorch") or (
+            is_old and '"mindspore.' in json.dumps([*data.values()][:20])
+        ):
+            self.metadata["framework"] = "mindspore"
+        selected = []
+        for text, raw in data.items():
+            if not isinstance(raw, dict):
+                continue
+            name = parse_name(text)
+            record = read_record(name, raw, inputs_read_late=is_old)
+            saturated = record.is_finite and (flagged or raw.get("is_nan") == 1)
+            if record.is_finite and (not saturated or name.is_parameter_gradients):
+                continue
+            if isinstance(forward := data.get(name.forward), dict):
+                add_forward(record, forward)
+            selected.append((text, name, record, saturated))
+        # Their place in the file is reserved going forward, long before they are computed.
+        return sorted(selected, key=lambda entry: entry[1].is_parameter_gradients)
+
+    def _write_calls(self, dump: Path, records: list[tuple[str, Name, Record, bool]]) -> None:
+        stacks = frames.stacks_by_name(self._companion(dump, "stack.json"))
+        parents = self._companion(dump, "construct.json")
+        step = step_of(dump)
+        calls, tensors = [], []
+        for text, name, record, saturated in records:
+            stack = frames.parse_frames(stacks.get(name.forward or text, []))
+            if name.kind == "api" and frames.is_tools_own(stack):
+                continue
+            self.clock += 1
+            parent = parents.get(name.forward) or parents.get(text)
+            if isinstance(parent, list):  # with the number of its micro-step
+                parent = next(iter(parent), None)
+            arguments = record.arguments and json.dumps(record.arguments)
+            calls.append(
+                {
+                    "call": self.clock,
+                    "time_ns": self.clock,
+                    "step": step,
+                    "name": text,
+                    "operator": name.operator,
+                    "kind": name.kind,
+                    "phase": name.phase,
+                    "forward_stack" if name.forward else "stack": self._stack_id(stack),
+                    "saturated": saturated,
+                    "arguments": arguments,
+                    **self._module(name if name.kind == "module" else parse_name(str(parent))),
+                }
+            )
+            for tensor in record.tensors:
+                file = tensor_file(dump, tensor.get("data_name"), self._opened)
+                tensors.append(tensor | {"call": self.clock, "file": file})
+        if any(t["dtype"] == "float64" and t.get("has_pos_inf") for t in tensors):
+            self.notes.append(_FLOAT64)
+        self._writer.add_rows("overflow_calls", calls)
+        self._writer.add_rows("overflow_tensors", tensors)
+
+    def _companion(self, dump: Path, name: str) -> dict[str, Any]:
+        path = dump.with_name(name)
+        try:
+            return _read_object(path) if path.is_file() else {}
+        except StepscopeError as error:
+            self.notes.append(f"Left out: {error}")
+            return {}
+
+    def _stack_id(self, stack: list[Frame]) -> int | None:
+        members = frames.without_tool(stack)
+        return self._stacks.setdefault(members, len(self._stacks)) if members else None
+
+    def _module(self, name: Name) -> dict[str, object]:
+        if name.kind != "module":
+            return {}
+        module = self._modules.setdefault((name.path, name.operator), len(self._modules))
+        return {"module": module, "module_name": name.path}
