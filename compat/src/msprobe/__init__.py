@@ -1,0 +1,1 @@
+"""The overflow check of msprobe, on top of stepscope."""
