@@ -1,0 +1,1 @@
+"""Follows NaN and infinities from the operator that made them to where they do harm."""
