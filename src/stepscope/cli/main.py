@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import click
 
 import stepscope
-from stepscope.cli import doctor, profiling, reading, recording
+from stepscope.cli import doctor, profiling, reading, recording, replaying
 from stepscope.log.errors import StepscopeError
 
 USAGE_STATUS = 2
@@ -33,6 +33,7 @@ for _command in (
     reading.compare,
     reading.export,
     reading.query,
+    replaying.replay,
     doctor.doctor,
 ):
     cli.add_command(_command)

@@ -1,0 +1,3 @@
+from msprobe.command import main
+
+raise SystemExit(main())

@@ -1,0 +1,67 @@
+"""The command that runs overflowed calls again."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from stepscope.cli.common import open_path
+from stepscope.log.errors import StepscopeError
+
+if TYPE_CHECKING:
+    from stepscope.replay.outcomes import Target
+
+
+@click.command()
+@click.argument("path")
+@click.option(
+    "--device",
+    metavar="DEVICE",
+    help="Such as npu:1 or cuda; by default the first accelerator. "
+    "With cpu, the recorded results stand in for it.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+@click.option(
+    "-o", "--output", metavar="FILE", help="The result file; by default overflow-replay-N.json."
+)
+def replay(path: str, device: str | None, as_json: bool, output: str | None) -> None:
+    """Run the calls that overflowed again, to tell a faulty kernel from a true overflow.
+
+    PATH is a run made with --overflow, or a dump of msprobe's overflow check.
+    """
+    from stepscope.replay.outcomes import Target
+
+    match = re.fullmatch(r"(?:(cpu|npu|cuda)(?::(?=\d)|$))?(\d{1,4})?", (device or "").lower())
+    if not match:
+        raise StepscopeError(f"--device: {device!r} is no device. Write npu:0, cuda:0 or cpu.")
+    show_replay(path, Target(match[1], int(match[2] or 0)), output, as_json=as_json)
+
+
+def show_replay(path: str, target: Target, output: str | None, *, as_json: bool = False) -> None:
+    run = open_path(path)
+
+    from stepscope.replay.replaying import replay_run
+    from stepscope.report.console import make_console
+    from stepscope.report.replay import check_result_file, print_replay, replay_json, write_result
+
+    folder = Path(path) if Path(path).is_dir() else Path(path).parent
+    if output:
+        check_result_file(Path(output), folder)
+    result = replay_run(run, folder, target)
+    if as_json:
+        click.echo(replay_json(result))
+    else:
+        print_replay(make_console(), result)
+
+    if output or (not as_json and any(o.verdict != "skipped" for _, o in result.results)):
+        try:
+            file = write_result(result, Path(output) if output else None, folder)
+        except StepscopeError as error:
+            if output:
+                raise
+            click.echo(f"No result file was written: {error}", err=True)
+        else:
+            click.echo(f"The results are in {file}.", err=as_json)

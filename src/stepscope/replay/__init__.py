@@ -1,0 +1,1 @@
+"""Runs the calls that overflowed again, on the device and on the CPU."""

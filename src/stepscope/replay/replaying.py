@@ -1,0 +1,34 @@
+"""Replays every record of a run."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from stepscope.log.errors import StepscopeError
+from stepscope.replay.outcomes import Call, Outcome, Replay, Target
+from stepscope.replay.records import Record, read_records
+from stepscope.replay.worker import judge_all
+from stepscope.store.run import Run
+
+
+def replay_run(run: Run, folder: Path, target: Target) -> Replay:
+    """`folder` is the one that was opened, to which the tensors' files are relative."""
+    processes = run.each_process()
+    ours = [p for p in processes if p.process.metadata.get("framework", "").lower() != "mindspore"]
+    notes = list(run.manifest.notes)
+    if processes and not ours:
+        raise StepscopeError(
+            "this is a MindSpore dump, and replay runs PyTorch operators only. "
+            "`stepscope report` names the origin of its overflow."
+        )
+    if len(ours) < len(processes):
+        notes.append("MindSpore's records are left out: replay runs PyTorch operators only.")
+
+    entries = [entry for process in ours for entry in read_records(process)]
+    records = [record for _, record in entries if isinstance(record, Record)]
+    (device, saturating), outcomes = judge_all(records, folder, target)
+    judged = iter(outcomes)
+    results: list[tuple[Call, Outcome]] = [
+        (call, entry if isinstance(entry, Outcome) else next(judged)) for call, entry in entries
+    ]
+    return Replay(device, saturating, results, notes)
