@@ -12,6 +12,7 @@ from stepscope.analysis.memory.corruption import find_corruption
 from stepscope.analysis.memory.oom import find_oom
 from stepscope.analysis.memory.peak import Peak, Snapshot, find_peaks, find_snapshots
 from stepscope.analysis.memory.waste import find_waste
+from stepscope.analysis.overflow.verdict import find_overflows
 from stepscope.analysis.timing.profile import Timing, analyse_time
 from stepscope.log.options import FINDING_KINDS
 from stepscope.store.manifest import Manifest
@@ -47,11 +48,11 @@ def diagnose(run: Run, asked: frozenset[str] = frozenset()) -> Diagnosis:
     processes = run.each_process()
     everyone: set[str] = set()
     noted_by: defaultdict[str, dict[str, None]] = defaultdict(dict)
-    summaries = []
-    for one in processes:
-        summary, own = _diagnose_process(one, asked)
-        summaries.append(summary)
-        verdict.findings += own.findings
+    diagnosed = [_diagnose_process(one, asked) for one in processes]
+    summaries = [summary for summary, _ in diagnosed]
+    verdicts = [(one, own) for one, (_, own) in zip(processes, diagnosed, strict=True)]
+    for one, own in verdicts + find_overflows(processes):
+        verdict.findings += _attributed(one, own.findings)
         name = one.distinct_origin or f"rank {one.process.rank}"
         everyone.add(name)
         for note in own.notes:
@@ -74,14 +75,18 @@ def _diagnose_process(run: Run, asked: frozenset[str]) -> tuple[ProcessSummary, 
     verdict.extend(find_corruption(run))
     verdict.extend(find_waste(run, "waste" in asked))
     timing = analyse_time(run, verdict)
+    return _summarise(run, timing), verdict
+
+
+def _attributed(run: Run, findings: list[Finding]) -> list[Finding]:
+    process = run.process
     where = f", in worker process {process.pid}" if process.is_worker else ""
     if origin := run.distinct_origin:
         where += f", in {origin}"
-    verdict.findings = [
+    return [
         replace(finding, rank=process.rank, pid=process.pid, summary=finding.summary + where)
-        for finding in verdict.findings
+        for finding in findings
     ]
-    return _summarise(run, timing), verdict
 
 
 def _summarise(run: Run, timing: Timing | None) -> ProcessSummary:

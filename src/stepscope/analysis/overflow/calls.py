@@ -1,0 +1,177 @@
+"""The rows of the overflow tables, as objects."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from stepscope.analysis.overflow.families import family_of
+from stepscope.store.run import Run
+
+NAN, POS_INF, NEG_INF = "NaN", "+inf", "-inf"
+
+_LARGEST = {
+    "float16": 65504.0,
+    "bfloat16": 3.3895e38,
+    "float32": 3.4028e38,
+    "float64": 1.7976e308,
+    "float8_e4m3fn": 448.0,
+    "float8_e5m2": 57344.0,
+}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    is_output: bool
+    slot: str | None
+    dtype: str | None
+    shape: str | None
+    has_nan: bool | None
+    has_pos_inf: bool | None
+    has_neg_inf: bool | None
+    non_finite: int | None
+    zeros: int | None
+    min: float | None
+    max: float | None
+    mean: float | None
+    source: str | None
+    file: str | None
+
+    @property
+    def specials(self) -> set[str]:
+        flags = {NAN: self.has_nan, POS_INF: self.has_pos_inf, NEG_INF: self.has_neg_inf}
+        return {special for special, present in flags.items() if present}
+
+    @property
+    def is_measured(self) -> bool:
+        return self.has_nan is not None or self.min is not None
+
+    @property
+    def elements(self) -> int | None:
+        extents = self.shape.split(",") if self.shape else []
+        known = self.shape is not None and all(map(str.isdecimal, extents))
+        return math.prod(map(int, extents)) if known else None
+
+    @property
+    def magnitude(self) -> float:
+        return max(abs(self.min or 0), abs(self.max or 0))
+
+    @property
+    def limit(self) -> float | None:
+        return _LARGEST.get(self.dtype or "")
+
+    @property
+    def may_hold_zero(self) -> bool:
+        if self.zeros is not None:
+            return self.zeros > 0
+        return (self.min or 0) <= 0 <= (self.max or 0)
+
+
+def specials_of(tensors: Iterable[Tensor]) -> set[str]:
+    return {special for tensor in tensors for special in tensor.specials}
+
+
+@dataclass(frozen=True)
+class Call:
+    call: int
+    time_ns: int | None
+    step: int | None
+    name: str | None
+    operator: str | None
+    kind: str | None
+    phase: str | None
+    node: str | None
+    device: str | None
+    module: int | None
+    module_name: str | None
+    stack: int | None
+    forward_stack: int | None
+    origin: int | None
+    saturated: bool | None
+    arguments: str | None
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+    @property
+    def title(self) -> str:
+        return self.name or self.operator or "an unknown call"
+
+    @property
+    def family(self) -> str | None:
+        return family_of(self.operator or "")
+
+    @property
+    def took(self) -> set[str]:
+        return specials_of(self.inputs)
+
+    @property
+    def gave(self) -> set[str]:
+        return specials_of(self.outputs)
+
+    @property
+    def scalars(self) -> list[float]:
+        """The numbers among its arguments."""
+        try:
+            arguments = json.loads(self.arguments or "null")
+        except ValueError:
+            return []
+        return _numbers([arguments.get("args"), *arguments["kwargs"].values()]) if arguments else []
+
+
+def _numbers(value: Any) -> list[float]:
+    if isinstance(value, list):
+        return [number for item in value for number in _numbers(item)]
+    if isinstance(value, dict):
+        return [float(value["float"])] if "float" in value else []
+    return [value] if isinstance(value, int | float) and not isinstance(value, bool) else []
+
+
+@dataclass(frozen=True)
+class Harm:
+    reached: str
+    target: str | None
+    stack: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overflow:
+    """One origin, and what is known of the value's fate."""
+
+    origin: Call
+    path: list[Call]
+    steps: tuple[int, int] | None
+    is_followed: bool  # else `path` is only what came later
+    is_saved: bool
+    source: str | None = None  # of its non-finite inputs; `earlier` if their maker is unrecorded
+    harms: list[Harm] = field(default_factory=list)
+    others: list[Call] = field(default_factory=list)  # later calls that made one of their own
+
+
+def read_calls(run: Run, condition: str, **parameters: object) -> list[Call]:
+    """Those that meet an SQL condition, in order of execution."""
+    tensors: defaultdict[tuple[int, bool], list[Tensor]] = defaultdict(list)
+    columns = ", ".join(f'"{column.name}"' for column in fields(Tensor))
+    for call, *values in run.rows(
+        f"""SELECT call, {columns} FROM overflow_tensors
+        WHERE call IN (SELECT call FROM overflow_calls WHERE {condition})""",
+        **parameters,
+    ):
+        tensor = Tensor(*map(_finite, values))
+        tensors[call, bool(tensor.is_output)].append(tensor)
+    columns = ", ".join(f'"{column.name}"' for column in fields(Call)[:-2])
+    rows = run.rows(
+        f"SELECT {columns} FROM overflow_calls WHERE {condition} ORDER BY call", **parameters
+    )
+    return [
+        Call(**row._asdict(), inputs=tensors[row.call, False], outputs=tensors[row.call, True])
+        for row in rows
+    ]
+
+
+def _finite(value: Any) -> Any:
+    """The mean of huge finite elements can itself overflow."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,61 @@
+"""Overflows whose values the recorder followed, from their origin to any harm."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from stepscope.analysis.overflow.calls import Call, Harm, Overflow, read_calls
+from stepscope.analysis.overflow.places import place_of
+from stepscope.log.units import count_of
+from stepscope.store.run import Run
+from stepscope.store.tables import Row
+
+
+def followed_overflows(run: Run) -> tuple[list[Overflow], list[str]]:
+    """One for each operator and line that did harm, earliest first; and a note on the others."""
+    harms: defaultdict[int, list[Row]] = defaultdict(list)
+    for row in run.rows("SELECT * FROM overflow_harms ORDER BY time_ns"):
+        harms[row.origin].append(row)
+    lines: defaultdict[tuple[str | None, str], list[Call]] = defaultdict(list)
+    for origin in read_calls(run, "origin = call"):
+        lines[origin.operator, place_of(run, origin).line.place].append(origin)
+    overflows, harmless = [], []
+    for (operator, place), origins in lines.items():
+        if rows := [row for origin in origins for row in harms[origin.call]]:
+            first = next(origin for origin in origins if harms[origin.call])
+            overflows.append(_overflow(run, first, origins, rows))
+        else:
+            harmless.append(f"{operator} at {place}")
+    overflows.sort(key=lambda overflow: overflow.origin.call)
+    return overflows, [_harmless_note(harmless)] if harmless else []
+
+
+def _overflow(run: Run, first: Call, origins: list[Call], harms: list[Row]) -> Overflow:
+    times = [row.time_ns for row in harms if row.time_ns is not None] or [first.time_ns or 0]
+    sources = {tensor.source for tensor in first.inputs}
+    distinct = {(row.reached, row.target): row.stack for row in reversed(harms)}
+    return Overflow(
+        origin=first,
+        path=read_calls(run, "origin = $origin AND call <> origin", origin=first.call),
+        steps=(_step_at(run, min(times)), _step_at(run, max(times))),
+        is_followed=True,
+        is_saved=any(tensor.file for origin in origins for tensor in origin.inputs),
+        source=next((s for s in ("outside", "uninitialised", "literal") if s in sources), None),
+        harms=[
+            Harm(*key, distinct[key]) for key in dict.fromkeys((r.reached, r.target) for r in harms)
+        ],
+    )
+
+
+def _step_at(run: Run, time_ns: int) -> int:
+    """What follows the last whole step belongs to the next."""
+    step: int = run.value(
+        "SELECT coalesce(min(step) FILTER (end_ns >= $time), max(step) + 1, 1) FROM steps",
+        time=time_ns,
+    )
+    return step
+
+
+def _harmless_note(places: list[str]) -> str:
+    more = f" and {count_of(len(places) - 2, 'other')}" if len(places) > 2 else ""
+    return f"A NaN or an infinity from {', '.join(places[:2])}{more} did no harm."

@@ -1,0 +1,56 @@
+"""The line and the module that a call belongs to."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from stepscope.analysis.overflow.calls import Call
+from stepscope.analysis.sites import Line, line_of
+from stepscope.store.run import Run
+
+_AUTOGRAD = re.compile(r"(^|/)torch/(autograd/|utils/checkpoint\.py)")
+_ENGINE_ENTRIES = ("_engine_run_backward", "backward", "grad")
+
+
+@dataclass(frozen=True)
+class Place:
+    line: Line
+    is_derivative: bool = False  # autograd ran the call, to differentiate that line
+    forward: Line | None = None  # where the user's own code ran in backward: the node's line
+
+
+def place_of(run: Run, call: Call) -> Place:
+    line = line_of(run, call.stack)
+    if call.phase != "backward":
+        return Place(line)
+    forward = line_of(run, call.forward_stack)
+    if _user_ran_it(run, call):
+        return Place(line, forward=forward if forward.file and forward != line else None)
+    return Place(forward if forward.file else line, is_derivative=True)
+
+
+def _user_ran_it(run: Run, call: Call) -> bool:
+    """As in a custom backward, a hook, or a checkpoint's recomputation."""
+    frames = run.rows(
+        "SELECT file, function, is_user FROM stacks WHERE stack = $stack ORDER BY depth",
+        stack=call.stack,
+    )
+    user = next((depth for depth, frame in enumerate(frames) if frame.is_user), None)
+    if user is None:
+        return False
+    autograd = [depth for depth, frame in enumerate(frames) if _AUTOGRAD.search(frame.file or "")]
+    if any(depth < user and frames[depth].function in _ENGINE_ENTRIES for depth in autograd):
+        return False
+    # An accelerator's backward has a thread of its own, with no Python frame around a hook.
+    return any(depth > user for depth in autograd) or call.device not in (None, "cpu")
+
+
+def module_of(run: Run, call: Call) -> str | None:
+    row = run.row(
+        """SELECT type, arg_max(name, time_ns) AS name
+        FROM modules LEFT JOIN module_names USING (address) WHERE module = $module GROUP BY type""",
+        module=call.module,
+    )
+    path, type_ = call.module_name or (row and row.name), row and row.type
+    return f"{path} ({type_})" if path and type_ else path or type_ or None
