@@ -15,7 +15,7 @@ import torch
 from stepscope.replay.operators import CAST_METHODS, resolve
 from stepscope.replay.outcomes import Refusal, Skip
 from stepscope.replay.records import NOT_FINITE, Record, Saved, is_destination
-from stepscope.replay.tensors import Tensor, check_size, constant, obtain, size_of, specials_in
+from stepscope.replay.tensors import Tensor, check_size, constant, draw, load, size_of, specials_in
 
 _CONSTANTS = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
 _DEVICE_NAME = re.compile(r"(cpu|cuda|npu)(:\d+)?")
@@ -61,6 +61,7 @@ class Rerun:
     def __init__(self, record: Record, folder: Path) -> None:
         self._record = record
         self._function = resolve(record.operator, record.overload)
+        self.drawn = False  # some input comes from its statistics
         self._held_bytes = 0
         self._finite: set[str] = set()
         self._inputs = {saved.slot: self._obtain(saved, folder) for saved in record.inputs}
@@ -69,13 +70,19 @@ class Rerun:
         self.autocast: Any = None  # the dtype that the inputs were cast to on their way in
 
     def _obtain(self, saved: Saved, folder: Path) -> Tensor:
-        tensor = obtain(saved, folder)
+        tensor = load(saved.file, folder) if saved.file else None
+        is_finite = tensor is None or not specials_in(tensor)
+        if not (is_finite or saved.specials or is_destination(self._record.operator, saved.slot)):
+            if saved.max is None:
+                raise Skip(NOT_FINITE)
+            # msprobe takes an in-place call's statistics before it, and saves the input after it.
+            tensor, is_finite = None, True
+        if tensor is None:
+            tensor, self.drawn = draw(saved), True
+        if is_finite:
+            self._finite.add(saved.slot)
         self._held_bytes += size_of(tensor)
         check_size(self._held_bytes, "its inputs")
-        if not specials_in(tensor):
-            self._finite.add(saved.slot)
-        elif not saved.specials and not is_destination(self._record.operator, saved.slot):
-            raise Skip(NOT_FINITE)
         return tensor
 
     def rehearse(self) -> None:

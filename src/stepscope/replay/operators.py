@@ -27,7 +27,7 @@ _COMPOSITES = {
         "gaussian_nll_loss", "grid_sample", "gumbel_softmax", "interpolate", "local_response_norm",
         "logsigmoid", "lp_pool1d", "lp_pool2d", "lp_pool3d", "multi_head_attention_forward",
         "multilabel_soft_margin_loss", "normalize", "softmin", "softsign", "tanhshrink",
-        "upsample", "upsample_bilinear", "upsample_nearest",
+        "upsample", "upsample_bilinear", "upsample_nearest", "_threshold",
     },
 }  # fmt: skip
 CAST_METHODS = {
@@ -54,6 +54,8 @@ def resolve(operator: str, overload: str) -> Callable[..., Any]:
         raise Skip("a collective needs the other ranks")
     if kind in ("NPU", "npu"):
         raise Skip("torch_npu's own operators have no CPU version to compare with")
+    if "::" in operator and kind != "aten":
+        raise Skip("a custom operator's code is not in the record")
     if _UNINITIALISED.fullmatch(name):
         raise Skip("the result is uninitialised memory, which may hold anything")
 
@@ -74,6 +76,8 @@ def resolve(operator: str, overload: str) -> Callable[..., Any]:
             module, rest = re.split(r"[._]|$", name, maxsplit=1)
             if kind == "Torch" and module in _SUBMODULES:
                 owner, name = getattr(torch, module), rest
+            elif kind == "Functional" and not hasattr(owner, name):  # such as `log_sigmoid`
+                owner = torch._C._nn
             function = getattr(owner, name, None)
     if not callable(function):
         raise Refusal(f"{operator} is not a tensor operator of torch {torch.__version__}")

@@ -15,7 +15,8 @@ def replay_run(run: Run, folder: Path, target: Target) -> Replay:
     """`folder` is the one that was opened, to which the tensors' files are relative."""
     processes = run.each_process()
     ours = [p for p in processes if p.process.metadata.get("framework", "").lower() != "mindspore"]
-    notes = list(run.manifest.notes)
+    imported = [note for p in ours if p.process.source for note in p.process.notes]
+    notes = list(dict.fromkeys([*run.manifest.notes, *imported]))
     if processes and not ours:
         raise StepscopeError(
             "this is a MindSpore dump, and replay runs PyTorch operators only. "

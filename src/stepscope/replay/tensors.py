@@ -57,10 +57,6 @@ def specials_in(tensor: Tensor) -> frozenset[str]:
     return frozenset(name for name, test in tests.items() if test(values).any())
 
 
-def obtain(saved: Saved, folder: Path) -> Tensor:
-    return load(saved.file, folder) if saved.file else _draw(saved)
-
-
 def load(file: str, folder: Path) -> Tensor:
     path = (folder / file).resolve()
     if not path.is_relative_to(folder.resolve()):
@@ -83,7 +79,7 @@ def load(file: str, folder: Path) -> Tensor:
     return tensor.detach()
 
 
-def _draw(saved: Saved) -> Tensor:
+def draw(saved: Saved) -> Tensor:
     """Uniform between the recorded extremes, which are included: overflows happen at the edges."""
     if saved.shape is None or saved.dtype is None or saved.specials:
         raise Skip(_UNKNOWN)

@@ -45,18 +45,17 @@ def _compare(record: Record, folder: Path, device: Device | None) -> Outcome:
     on_cpu = bool(overflowed)
     on_device = _on_device(rerun, record, device) if device else _as_recorded(record, folder)
 
-    drawn = not all(saved.file for saved in [*record.inputs, *record.gradients])
     outcome = Outcome(
         _VERDICTS[on_device, on_cpu],
         device_overflowed=on_device,
         cpu_overflowed=on_cpu,
-        inputs="drawn" if drawn else "saved",
+        inputs="drawn" if rerun.drawn else "saved",
     )
     # A disagreement blames the device only if it ran the very same call.
     if on_device != on_cpu:
         if is_random:
             outcome.reason = "it draws random numbers, which differ from run to run"
-        elif drawn and not device:
+        elif rerun.drawn and not device:
             outcome.reason = "the recorded result came from other inputs than those drawn"
         if outcome.reason:
             outcome.verdict = "inconclusive"

@@ -46,6 +46,7 @@ def print_replay(console: Console, replay: Replay) -> None:
         say(note, "dim")
     if not replay.results:
         say("No overflow is recorded here, so there is nothing to replay.")
+        say("Only `stepscope run --overflow` and msprobe's dumps record them.", "dim")
         return
     if any(outcome.inputs for _, outcome in replay.results):
         say(_setting(replay) + "\n")
@@ -103,7 +104,7 @@ def _details(outcome: Outcome, device: str | None) -> list[str]:
     elif not outcome.device_overflowed:
         lines.append(f"Neither the CPU nor {other} overflows.")
     if outcome.inputs == "drawn":
-        lines.append("The inputs were not saved. These were drawn at random from their statistics.")
+        lines.append("An input was not saved intact, and was drawn at random from its statistics.")
     if outcome.widening:
         lines.append(_width(outcome.widening))
     return lines + outcome.notes

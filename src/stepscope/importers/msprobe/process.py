@@ -129,7 +129,10 @@ class _Rank:
             saturated = record.is_finite and (flagged or raw.get("is_nan") == 1)
             if record.is_finite and (not saturated or name.is_parameter_gradients):
                 continue
-            if isinstance(forward := data.get(name.forward), dict):
+            if "forward_args" in raw:  # stepscope's own msprobe keeps them for replay
+                kwargs = raw.get("forward_kwargs")
+                add_forward(record, {"input_args": raw["forward_args"], "input_kwargs": kwargs})
+            elif isinstance(forward := data.get(name.forward), dict):
                 add_forward(record, forward)
             selected.append((text, name, record, saturated))
         # Their place in the file is reserved going forward, long before they are computed.
