@@ -10,7 +10,7 @@ from typing import Any
 
 from stepscope.record.dump import stacks
 from stepscope.record.dump.folder import DumpFolder, set_aside
-from stepscope.record.dump.harm import Judge
+from stepscope.record.dump.harm import Judge, can_overflow
 from stepscope.record.dump.tensors import NAN, NEG_INF, Tensors
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
@@ -98,7 +98,7 @@ class Checker:
         """
         wanted = self._wanted(name)
         harmful = saturated or self.judge.is_marked((args, kwargs))
-        if not harmful and (fault := self.judge.fault(result)):
+        if not harmful and can_overflow(api) and (fault := self.judge.fault(result)):
             harmful = self.judge.begins_harm(api, before or (args, kwargs), fault)
         if harmful:
             self.judge.mark(result)
@@ -142,7 +142,9 @@ class Checker:
 
         `origin` is the forward's name and `stacks.here()`; `arguments` gives the forward's own.
         """
-        if self._wanted(name) and (saturated or self.judge.fault((produced, incoming))):
+        # Until something is recorded, a bad gradient that goes no further is of no interest.
+        gradients = (produced, incoming) if self.recorded else produced
+        if self._wanted(name) and (saturated or self.judge.fault(gradients)):
             parts: dict[str, Any] = {"input": list(incoming), "output": list(produced)}
             if found := arguments():
                 parts |= {"forward_args": list(found[0]), "forward_kwargs": dict(found[1])}
@@ -177,6 +179,8 @@ class Checker:
     ) -> None:
         with self._lock:
             if self.done or self._folder is None or direction in self._left_out:
+                return
+            if self._folder.holds(name):  # a call can have many autograd nodes
                 return
             if origin:
                 self._folder.note_stack(origin[0], stacks.as_text(origin[1]))

@@ -39,6 +39,9 @@ class DumpFolder:
         self._stacks = _GrowingObject(self.path / "stack.json")
         self._parents = _GrowingObject(self.path / "construct.json")
 
+    def holds(self, name: str) -> bool:
+        return name in self._records.names
+
     def note_parent(self, name: str, parent: str | None) -> None:
         """For construct.json, which gets it with the next record or `flush`."""
         self._parents.add(name, parent)
@@ -110,15 +113,15 @@ class _GrowingObject:
         self._indent, self._tail = (" ", b"\n }\n}\n") if head else ("", b"\n}\n")
         start = json.dumps({**head, "data": {}}, indent=1).removesuffix("}\n}") if head else "{"
         self._end = len(start)
-        self._names: set[str] = set()
+        self.names: set[str] = set()
         self._pending: dict[str, Any] = {}
         self._comma = ""
         with _create(path) as file:
             file.write(start.encode() + self._tail)
 
     def add(self, name: str, value: Any) -> None:
-        if name not in self._names:
-            self._names.add(name)
+        if name not in self.names:
+            self.names.add(name)
             self._pending[name] = value
 
     def flush(self) -> None:

@@ -31,6 +31,7 @@ _MOVES = re.compile(
     r"|expand_dims|t|transpose|permute|swapaxes|movedim|narrow|select|(tensor_)?split|chunk|unbind"
     r"|cat|concat(enate)?|[hv]?stack|pad|repeat(_interleave)?|tile|roll|flip|tri[ul]|diagonal"
     r"|(masked_|index_)?fill(_diagonal)?|where|gather|(masked_)?scatter|index_(select|copy|put)"
+    r"|all_gather.*|all_to_all.*|send|recv"
 )
 _FLIPS_SIGN = re.compile(r"[ir]?(sub|mul|div|truediv|pow)|neg(ative)?|abs|square|multiply|divide")
 _SUMS = re.compile(r"sum|mean|var|std|.*norm|.*loss|.*entropy|linear|matmul|b?mm|dot|conv.*")
@@ -44,6 +45,11 @@ _ROUND_MASK_VALUES = (-1e9, -1e10, -1e12, -1e20, -1e30)
 def only_moves(api: str) -> bool:
     """Whether an operator allocates, copies, casts or rearranges, and computes nothing."""
     return _MOVES.fullmatch(api.strip("_")) is not None
+
+
+@functools.cache
+def can_overflow(api: str) -> bool:
+    return not only_moves(api) or _ADDS_OR_CASTS.fullmatch(api.strip("_")) is not None
 
 
 class Judge:
@@ -80,7 +86,7 @@ class Judge:
                 given |= fault_of_number(value)
         if only_moves(api):
             # Only a narrowing cast can overflow here. A NaN hides what else a tensor holds.
-            if not _ADDS_OR_CASTS.fullmatch(name) or given & NAN or fault & NAN:
+            if not can_overflow(api) or (given | fault) & NAN:
                 return False
         elif fault & NAN or _SUMS.fullmatch(name):
             return True
