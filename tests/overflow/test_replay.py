@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from built_run import build_run
 from harness.npu import npu_environment
-from msprobe.command import main as msprobe
 from support import SHARED, command, needs_shared, python, write_script
 
+from msprobe.command import main as msprobe
 from stepscope.cli.main import main
 from stepscope.replay.operators import resolve
 from stepscope.replay.outcomes import Refusal
@@ -237,7 +237,7 @@ def test_an_origin_that_read_a_mask_is_replayed(tmp_path, records, first, verdic
     [
         "Torch.load", "Torch.save", "Torch.from_file", "aten::from_file", "aten::save",
         "Aten.from_file.out", "Torch.hub.load", "Torch.manual_seed", "Torch.random", "Torch._print",
-        "Tensor.apply_", "Tensor.set_", "Tensor.__class__", "Tensor.__reduce_ex__", "Torch.__dict__",
+        "Tensor.apply_", "Tensor.set_", "Tensor.__class__", "Tensor.__reduce__", "Torch.__dict__",
         "Torch.exp.__self__", "Aten.exp.__call__", "Functional.importlib", "os.system", "",
     ],
 )  # fmt: skip
