@@ -17,6 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 from msprobe.log import MsprobeException
 from msprobe.pytorch import PrecisionDebugger, module_dump, module_dump_end, seed_all
+from stepscope.record.dump.folder import set_aside
+from stepscope.record.overflow.saturation import OverflowFlag
 
 INF = math.inf
 SETS = SHARED / "data/overflow"
@@ -254,6 +256,58 @@ def test_results_are_the_same_to_the_last_bit_and_nothing_is_left(level):
     assert state() == before
 
 
+def test_compiled_code_still_compiles_whole_and_gives_the_same():
+    compiled = torch.compile(
+        lambda x: torch.Tensor.__add__(x * 2, 1), backend="eager", fullgraph=True
+    )
+    results = []
+
+    assert not records_of(lambda: results.append(compiled(torch.ones(1))))
+    assert results == [3]
+
+
+@pytest.mark.parametrize("level", ["L0", "L1"])
+def test_a_saturating_device_is_asked_and_its_flag_outlives_stop(level, monkeypatch):
+    class Flag:
+        raised = closed = False
+
+        def take(self):
+            raised, self.raised = self.raised, False
+            return raised
+
+        def close(self):
+            self.closed = True
+
+    def clamped(x):
+        flag.raised = True
+        return x.clone()
+
+    class Layer(nn.Module):
+        def forward(self, x):
+            return torch.ops.npu.clamped(x)
+
+    flag, model = Flag(), nn.Sequential(nn.Tanh(), Layer(), nn.Tanh())
+    monkeypatch.setattr(OverflowFlag, "if_saturating", lambda: flag)
+    with torch.library._scoped_library("npu", "FRAGMENT") as library:
+        library.define("clamped(Tensor x) -> Tensor")
+        library.impl("clamped", clamped, "CPU")
+        records = records_of(lambda: model(torch.ones(2)), model, level=level)
+
+    expected = {"L0": "Module.1.Layer.forward.0", "L1": "NPU.clamped.0.forward"}
+    assert list(records) == [expected[level]]
+    assert not flag.closed  # the loss scaler has yet to read it
+
+
+def test_a_rank_leaves_the_folders_of_other_live_ranks_alone(tmp_path):
+    for name in ("rank", "rank0", "rank1", "rank2"):
+        (tmp_path / "step0" / name).mkdir(parents=True)
+
+    home = set_aside(tmp_path, rank=0, ranks=2)
+
+    assert [path.name for path in tmp_path.glob("step0/*")] == ["rank1"]
+    assert sorted(path.name for path in home.glob("step0/*")) == ["rank", "rank0", "rank2"]
+
+
 def test_modules_are_recorded_inside_out():
     model = overflowing_model()
 
@@ -327,7 +381,7 @@ def test_a_record_is_on_disk_before_stop_and_a_later_run_keeps_it(tmp_path, caps
     forget()
 
     assert not records_of(lambda: None)
-    (kept,) = tmp_path.glob("*/earlier1/step0/rank")
+    (kept,) = tmp_path.glob("dump/.earlier1/step0/rank")
     assert list(read(folder=kept)["data"]) == ["Tensor.exp.0.forward"]
     assert "held an earlier dump" in capsys.readouterr().out
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 
@@ -13,4 +14,5 @@ class MsprobeException(StepscopeError):
 
 
 def say(level: str, text: str) -> None:
-    print(f"{time.strftime('%Y-%m-%d %H:%M:%S')} ({os.getpid()}) [{level}] {text}", flush=True)
+    with contextlib.suppress(OSError):  # a closed pipe or a full disk must not end the job
+        print(f"{time.strftime('%Y-%m-%d %H:%M:%S')} ({os.getpid()}) [{level}] {text}", flush=True)

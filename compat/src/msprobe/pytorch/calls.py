@@ -25,6 +25,7 @@ _OPENED = (
     torch.autograd.grad,
 )
 _redispatch = getattr(overrides, "redispatch_function", None)
+_is_traced = getattr(torch.compiler, "is_dynamo_compiling", lambda: False)
 
 
 class CallMode(overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -112,6 +113,8 @@ class CallMode(overrides.TorchFunctionMode):  # type: ignore[misc]
         return bool(judge.fault(arguments))
 
     def _spell(self, name: str, operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if _is_traced():  # it knows the method, but not what we replaced
+            return getattr(args[0], name)(*args[1:], **kwargs)
         if not self._watch.is_on():
             return operator(*args, **kwargs)
         self._watch.thread.spelled = name

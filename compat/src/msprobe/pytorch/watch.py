@@ -17,7 +17,7 @@ from stepscope.record.overflow.saturation import OverflowFlag
 
 Result = TypeVar("Result")
 
-is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
 
 
 class Thread(threading.local):

@@ -73,8 +73,9 @@ class DumpFolder:
 
 
 def set_aside(root: Path, rank: int | None, ranks: int | None = None) -> Path | None:
-    """Moves an earlier run's folders to <root>/earlier<N>, and returns that if there were any.
+    """Moves an earlier run's folders to <root>/.earlier<N>, and returns that if there were any.
 
+    The dot keeps readers of <root> from mixing the runs.
     Each rank moves its own, since another may be writing already. The first also moves those
     that no process of this run, of `ranks` processes, will claim.
     """
@@ -95,7 +96,7 @@ def set_aside(root: Path, rank: int | None, ranks: int | None = None) -> Path | 
     if not stale:
         return None
     names = {path.name for path in stale}
-    homes = (root / f"earlier{n}" for n in itertools.count(1))
+    homes = (root / f".earlier{n}" for n in itertools.count(1))
     home = next(h for h in homes if not any(p.name in names for p in h.glob("step*/rank*")))
     for path in stale:
         _make_folders(home / path.parent.name)
