@@ -21,7 +21,14 @@ from stepscope.store.manifest import Manifest, Process, is_run, write_manifest
 from stepscope.store.run import Run, open_run
 
 # Modules of this package, in the order in which they may claim files.
-IMPORTERS: tuple[str, ...] = ("msprobe", "memscope", "ascend.importer", "kineto", "snapshot")
+IMPORTERS: tuple[str, ...] = (
+    "msprobe",
+    "kernel_dump",
+    "memscope",
+    "ascend.importer",
+    "kineto",
+    "snapshot",
+)
 
 _MOST_FILES = 200_000
 _UNUSED_SECONDS = 30 * 24 * 3600
