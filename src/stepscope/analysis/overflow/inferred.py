@@ -123,7 +123,8 @@ def _overflow(origin: Call, source: str | None, calls: list[Call]) -> Overflow:
         inside = (c for c in later if (c.module, c.phase) == (origin.module, origin.phase))
         origin = next(filter(_makes_its_own, inside), origin)
     later = [call for call in later if call is not origin]
-    path = [call for call in later if call.gave and call.took]
+    masks = {NEG_INF} - origin.gave
+    path = [call for call in later if call.took and call.gave - (masks & call.took)]
     return Overflow(
         origin=origin,
         path=[call for call in path if call.kind != "module"] or path,

@@ -19,7 +19,7 @@ def stacks_by_name(raw: dict[str, Any]) -> dict[str, list[Any]]:
         if not isinstance(entry, list):
             continue
         if len(entry) == 2 and all(isinstance(part, list) for part in entry):
-            stacks |= dict.fromkeys(map(str, entry[0]), entry[1])
+            stacks |= {str(name): entry[1] for name in entry[0]}
         else:
             stacks[key] = entry
     return stacks

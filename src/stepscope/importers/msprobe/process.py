@@ -148,7 +148,7 @@ class _Rank:
             if name.kind == "api" and frames.is_tools_own(stack):
                 continue
             self.clock += 1
-            parent = parents.get(name.forward) or parents.get(text)
+            parent = parents.get(name.forward or text) or parents.get(text)
             if isinstance(parent, list):  # with the number of its micro-step
                 parent = next(iter(parent), None)
             arguments = record.arguments and json.dumps(record.arguments)
