@@ -53,7 +53,7 @@ class Tensor:
     @property
     def elements(self) -> int | None:
         extents = self.shape.split(",") if self.shape else []
-        known = self.shape is not None and all(map(str.isdecimal, extents))
+        known = self.shape is not None and all(e.isdecimal() and len(e) < 19 for e in extents)
         return math.prod(map(int, extents)) if known else None
 
     @property
@@ -127,7 +127,8 @@ def _numbers(value: Any) -> list[float]:
         return [number for item in value for number in _numbers(item)]
     if isinstance(value, dict):
         return [float(value["float"])] if "float" in value else []
-    return [value] if isinstance(value, int | float) and not isinstance(value, bool) else []
+    is_number = type(value) is float or (type(value) is int and value.bit_length() <= 64)
+    return [value] if is_number else []
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,7 @@ def _tensor(tensor: Tensor) -> str:
     if tensor.zeros:
         facts.append(f"{tensor.zeros:,} zero" + ("s" if tensor.zeros > 1 else ""))
     if tensor.source:
-        facts.append(f"({tensor.source})")
+        facts.append(f"source: {tensor.source}")
     if not facts:
         unmeasured = "finite" if tensor.is_measured else "not measured before the call"
         facts.append("no elements" if tensor.elements == 0 else unmeasured)
@@ -126,10 +126,15 @@ def _counted(tensor: Tensor) -> bool:
     return bool(tensor.non_finite and tensor.elements)
 
 
+def _short(name: str) -> str:
+    short = name.removeprefix("aten::").removeprefix("torch::autograd::")
+    return "item" if short == "_local_scalar_dense" else short
+
+
 def _path(run: Run, overflow: Overflow) -> str:
     def hop(call: Call) -> str:
-        name = (call.operator or call.title).removeprefix("aten::")
-        return (call.node or f"{name} (backward)") if call.phase == "backward" else name
+        name = _short(call.operator or call.title)
+        return _short(call.node or f"{name} (backward)") if call.phase == "backward" else name
 
     hops = [name for name, _ in itertools.groupby(map(hop, overflow.path))]
     if len(hops) > _MOST_HOPS:
@@ -151,7 +156,7 @@ def _harms(run: Run, overflow: Overflow) -> str:
     for reached in [*dict.fromkeys(harm.reached for harm in overflow.harms)][:_MOST_HARMS]:
         harm = first_of_kind[reached]
         line = line_of(run, harm.stack)
-        target = f" ({harm.target})" if harm.target else ""
+        target = f" ({_short(harm.target)})" if harm.target else ""
         where = f" at {line.place}" if line.file else ""
         lines.append(f"reached {_REACHED.get(reached, reached)}{target}{where}")
     return "\n".join(lines)
@@ -167,6 +172,8 @@ def _replay(overflow: Overflow) -> str | None:
         return None
     if overflow.is_saved:
         return "its inputs were saved: stepscope replay PATH"
+    if any(tensor.elements and not tensor.is_measured for tensor in origin.inputs):
+        return "its inputs were not saved: the call had overwritten one"
     return "its inputs were not saved"
 
 

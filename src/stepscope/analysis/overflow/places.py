@@ -53,4 +53,4 @@ def module_of(run: Run, call: Call) -> str | None:
         module=call.module,
     )
     path, type_ = call.module_name or (row and row.name), row and row.type
-    return f"{path} ({type_})" if path and type_ else path or type_ or None
+    return f"{path} ({type_})" if path and type_ and path != type_ else path or type_ or None

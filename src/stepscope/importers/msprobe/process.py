@@ -110,7 +110,8 @@ class _Rank:
         if not isinstance(data, dict):
             raise _damaged(dump, "its `data` is no JSON object")
         flagged = content.get("task") == "overflow_check"
-        self.metadata |= {key: str(content.get(key)) for key in ("task", "level")}
+        for key in ("task", "level"):
+            self.metadata[key] = str(content.get(key)).encode(errors="replace").decode()
         if flagged:
             self.metadata["record_limit"] = "overflow_nums"
         # Releases before 8 name no framework, and read an in-place call's inputs after it.

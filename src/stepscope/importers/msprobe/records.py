@@ -114,7 +114,8 @@ def _finite(*values: Json) -> float | None:
 def _statistics(tensor: dict[str, Json]) -> Tensor:
     high, low, mean, norm = (_number(tensor.get(key)) for key in ("Max", "Min", "Mean", "Norm"))
     if high is None or low is None:
-        return dict.fromkeys(_FLAGS, False) if tensor["shape"] and 0 in tensor["shape"] else {}
+        is_empty = isinstance(tensor["shape"], list) and 0 in tensor["shape"]
+        return dict.fromkeys(_FLAGS, False) if is_empty else {}
     hidden = math.isnan(high) or math.isnan(low)  # a NaN hides any infinity beside it
     # MindSpore's extremes may skip a NaN. Infinities of both signs spoil the mean, not the norm.
     skipped = all(n is not None and math.isnan(n) for n in (mean, norm))
