@@ -15,6 +15,8 @@ from pathlib import Path
 import torch
 from models import SIZES, cpu_seconds, median_ratio, training_step
 
+from stepscope.log.options import DEFAULT_OPERATOR_STEPS
+
 STEPS_PER_ROUND = {"tiny": 10, "small": 2}
 
 CONTEXTS = {
@@ -22,12 +24,15 @@ CONTEXTS = {
     "torch.profiler": lambda: torch.profiler.profile(
         profile_memory=True, with_stack=True, record_shapes=True
     ),
+    "detect_anomaly": torch.autograd.detect_anomaly,
 }
-RECORDED = ["--ops none", "--ops all"]
+RECORDED = ["--ops none", "--ops all", "--overflow"]
 
 
 def serve(size: str, context: str) -> None:
     step = training_step(size)
+    for _ in range(DEFAULT_OPERATOR_STEPS):  # the steady state is what a long job pays
+        step()
     for _ in sys.stdin:
         step()  # the other processes have just had the caches
         print(cpu_seconds(step, STEPS_PER_ROUND[size], CONTEXTS[context]()), flush=True)

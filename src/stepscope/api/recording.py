@@ -33,6 +33,7 @@ def start(
     *,
     ops: str | None = None,
     profile: str | None = None,
+    overflow: bool | None = None,
 ) -> Path:
     """Record this process, and those that it starts, until `stop()` or its exit.
 
@@ -51,7 +52,7 @@ def start(
     if launched := os.environ.get(RUN_VARIABLE):  # the launcher has said why it cannot record
         return Path(launched)
 
-    given = {"ops": ops, "profile": profile}
+    given = {"ops": ops, "profile": profile, "overflow": overflow}
     options = Options.read(os.environ, output=output and os.fspath(output), **given)
     core.load()  # before the folder is made, so that a failed build leaves none behind
     run = create_run(options.output, sys.orig_argv)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from stepscope.importers.attach_overflow import load_dumps
 from stepscope.importers.opening import find_sources
 from stepscope.log.errors import StepscopeError
 from stepscope.log.folders import device_traces_folder
@@ -25,7 +26,8 @@ _TABLES = (*_CALLED_AT, "task_counters")
 def attach_to_run(run: Path) -> None:
     """For a run that has just been finished."""
     manifest = read_manifest(run)
-    if [process for process in manifest.processes if attach(run, run, process)]:
+    attached = [process for process in manifest.processes if attach(run, run, process)]
+    if load_dumps(run, manifest) or attached:
         write_manifest(run, manifest)
 
 

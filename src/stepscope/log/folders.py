@@ -18,6 +18,8 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 LOGS = "logs"
 DEVICE_TRACES = "device-traces"
+OVERFLOW_DUMPS = "overflow-dumps"
+FOLLOWED = "followed.json"  # in such a dump: which call made each value, and what harm it did
 DEFAULT_PARENT = "stepscope-runs"
 
 
@@ -44,6 +46,11 @@ def cache_folder(purpose: str) -> Path:
 def device_traces_folder(run: Path, host: str | None = None, pid: int | None = None) -> Path:
     """Where a process, by default this one, has the vendor's profiler write a folder a cycle."""
     return run / DEVICE_TRACES / f"{host or socket.gethostname()}-{pid or os.getpid()}"
+
+
+def overflow_dump_folder(run: Path) -> Path:
+    """Where this process of a MindSpore job writes its dump."""
+    return run / OVERFLOW_DUMPS / f"{socket.gethostname()}-{os.getpid()}"
 
 
 def _user_id() -> int:

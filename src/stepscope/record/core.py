@@ -6,6 +6,7 @@ import functools
 import importlib.machinery
 import importlib.util
 from collections.abc import Callable
+from pathlib import Path
 from typing import Protocol, cast
 
 from stepscope.record import build
@@ -87,9 +88,12 @@ class Core(Protocol):
 
 @functools.cache
 def load() -> Core:
-    path = str(build.core_library())
-    loader = importlib.machinery.ExtensionFileLoader("stepscope_core", path)
-    spec = importlib.machinery.ModuleSpec("stepscope_core", loader, origin=path)
+    return cast(Core, load_extension("stepscope_core", build.core_library()))
+
+
+def load_extension(name: str, library: Path) -> object:
+    loader = importlib.machinery.ExtensionFileLoader(name, str(library))
+    spec = importlib.machinery.ModuleSpec(name, loader, origin=str(library))
     module = importlib.util.module_from_spec(spec)
     loader.exec_module(module)
-    return cast(Core, module)
+    return module

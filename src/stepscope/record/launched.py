@@ -1,4 +1,4 @@
-"""Starts recording in a process of a launched job, once it has imported torch."""
+"""Starts recording in a process of a launched job, once it has imported torch or MindSpore."""
 
 from __future__ import annotations
 
@@ -7,9 +7,13 @@ import sys
 
 from stepscope.record.import_hook import after_import
 
+_MINDSPORE = "This is a MindSpore job, whose memory and time stepscope does not record."
+_MINDSPORE_UNCHECKED = " `stepscope run --overflow` finds its first harmful NaN or Inf."
+
 
 def arm() -> None:
     after_import("torch", _start)
+    after_import("mindspore", _start_mindspore)
 
 
 def _start() -> None:
@@ -26,3 +30,27 @@ def _start() -> None:
     except Exception as error:
         session.report_failure(Path(folder), error)
         print(f"stepscope: the job goes on unrecorded: {error}", file=sys.stderr)
+
+
+def _start_mindspore() -> None:
+    import contextlib
+    from pathlib import Path
+
+    from stepscope.log.folders import LOGS
+    from stepscope.log.options import RUN_VARIABLE, Options
+
+    folder = os.environ.get(RUN_VARIABLE)
+    if not folder or not os.path.isdir(folder):
+        return
+    try:
+        options = Options.read(os.environ)
+        if options.overflow:
+            from stepscope.record.mindspore.launched import begin
+
+            begin(Path(folder), options.max_size)
+        note = _MINDSPORE + ("" if options.overflow else _MINDSPORE_UNCHECKED)
+    except Exception as error:
+        note = f"This MindSpore could not be checked for overflow (2.10 can be): {error}"
+        print(f"stepscope: the job goes on unchecked. {note}", file=sys.stderr)
+    with contextlib.suppress(OSError):
+        Path(folder, LOGS, f"note-{os.getpid()}.txt").write_text(note)

@@ -70,19 +70,23 @@ class Roles:
             self._searched |= search
             self._look(search=search)
 
+    def models(self) -> list[Any]:
+        """The modules and optimizers that are known and alive."""
+        return [thing for ref in list(self._known.values()) if (thing := ref()) is not None]
+
     def _first_step(self, optimizer: object) -> None:
         with self._session.guarded(_ACTIVITY):
-            self._remember(optimizer)
+            self.remember(optimizer)
             if self._looks.allows(debt_seconds=2.0):
                 self._look()
 
     def _registered(self, module: object, parameter: object) -> None:
         with self._session.guarded(_ACTIVITY):
-            self._remember(module)
+            self.remember(module)
             if parameter is not None:
                 self._note(parameter, "weights", None)
 
-    def _remember(self, thing: object) -> None:
+    def remember(self, thing: object) -> None:
         known = self._known.get(id(thing))
         if known is None or known() is not thing:
             self._known[id(thing)] = weakref.ref(thing)
@@ -107,7 +111,7 @@ class Roles:
 
         kinds = (torch.nn.Module, torch.optim.Optimizer)
         for thing in [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]:
-            self._remember(thing)
+            self.remember(thing)
 
     def _walk(self, adopt: bool) -> None:
         import torch
@@ -117,7 +121,7 @@ class Roles:
         for memory in (self._noted, self._names):
             if len(memory) > _MOST_REMEMBERED:
                 memory.clear()
-        alive = [ref() for ref in list(self._known.values())]
+        alive = self.models()
         modules = roles_models.name_modules([m for m in alive if is_a(m, torch.nn.Module)])
         for module, name in modules:
             if self._names.get(id(module)) != name:

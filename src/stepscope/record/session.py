@@ -39,6 +39,7 @@ class Session:
         self._postponed: tuple[int, int] | None = None  # the survey that a cycle kept waiting
         self._allowance = DEFAULT_OPERATOR_EVENTS
         self._gaps: set[str] = set()
+        self._in_child: list[Callable[[], None]] = []
 
     def start(self, *, device_memory: bool = True) -> None:
         import torch
@@ -69,6 +70,13 @@ class Session:
                 self.roles.attach()
         with self.guarded("Finding the rank"):
             ranks.watch()
+        if self.options.overflow and not self.for_cycle:
+            with self.guarded("The overflow check"):
+                from stepscope.record.overflow.checker import Checker  # needs torch
+
+                checker = Checker(self)
+                checker.attach()
+                self._in_child.append(checker.after_fork)
         if self.options.profile:
             with self.guarded("Profiling"):
                 self._window = Window(self, self.options.profile)
@@ -147,6 +155,8 @@ class Session:
             self.cycle.leave_to_parent()
         self._window = self.cycle = self._postponed = None
         self._begin_surveys()
+        for action in self._in_child:
+            action()
         if self.options.ops != "all":
             self.core.record_operators(0)  # a worker has no steps that would end the window
 

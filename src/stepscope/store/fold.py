@@ -14,6 +14,7 @@ from stepscope.log.folders import LOGS
 from stepscope.log.layout import Flag, Kind
 from stepscope.log.memory_notes import NOTE_TABLES
 from stepscope.log.options import DEFAULT_OPERATOR_EVENTS
+from stepscope.log.overflow_notes import OVERFLOW_TABLES
 from stepscope.store.clocks import write_steps
 from stepscope.store.fold_memory import MemoryFold
 from stepscope.store.fold_operators import OperatorFold
@@ -24,7 +25,9 @@ from stepscope.store.stacks import write_stacks
 from stepscope.store.writer import TableWriter
 
 TABLES_FOLDER = "tables"
-_NOTE_TABLES = {"survey": "surveys", "holder": "holders", "graph": "graphs", **NOTE_TABLES}
+_NOTE_TABLES = {
+    "survey": "surveys", "holder": "holders", "graph": "graphs", **NOTE_TABLES, **OVERFLOW_TABLES
+}  # fmt: skip
 
 
 def finish_run(folder: Path, exit_status: int | None) -> None:
@@ -65,6 +68,7 @@ def fold_logs(run: Path, target: Path, manifest: Manifest, pid: int | None = Non
     processes.sort(key=lambda process: (process.is_worker, process.rank, process.start_ns or 0))
     failures = {file.read_text(errors="replace") for file in (run / LOGS).glob("failure-*.txt")}
     notes += [f"A process was not recorded: {text}" for text in sorted(failures)]
+    notes += sorted({file.read_text(errors="replace") for file in (run / LOGS).glob("note-*.txt")})
     if not processes and not notes:
         notes.append(
             "Nothing was recorded: no process of the job made a torch tensor. "
@@ -98,8 +102,8 @@ def _fold_process(log: Path, folder: Path, cwd: str | None) -> Process:
         operators.finish()
         for kind, table in _NOTE_TABLES.items():
             writer.add_rows(table, notes.of[kind])
-            for key in ("stack", "earlier_stack"):
-                used_stacks.update(note.get(key, 0) for note in notes.of[kind])
+            for key in ("stack", "earlier_stack", "forward_stack"):
+                used_stacks.update(note.get(key) or 0 for note in notes.of[kind])
         writer.add_rows("modules", ({"module": note["id"], **note} for note in notes.of["module"]))
         write_stacks(writer, notes.stacks(used_stacks, cwd), cwd)
     _describe(process, notes)

@@ -26,7 +26,9 @@ void read_schema(const c10::OperatorHandle& handle, OperatorInfo& info) {
   info.dispatched = true;
   info.built_in = starts_with(name, "aten::");
   info.has_kernel = !handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) ||
-                    handle.hasKernelForDispatchKey(c10::DispatchKey::CPU);
+                    handle.hasKernelForDispatchKey(c10::DispatchKey::CPU) ||
+                    // torch_npu has kernels of its own for some of those, such as matmul.
+                    (!is_view && handle.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1));
   info.kind = is_view && info.has_kernel ? "view" : "operator";
   info.reads_inputs = !is_view && !takes_shape && !uninitialised;
   info.writes_outputs = !is_view && !uninitialised;

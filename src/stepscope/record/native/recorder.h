@@ -1,4 +1,4 @@
-// What a device adapter may call. Every function is thread-safe, never takes the GIL and never
+// What an adapter may call. Every function is thread-safe, never takes the GIL and never
 // calls into an allocator, so it may run under an allocator's own lock.
 #pragma once
 
@@ -36,5 +36,25 @@ STEPSCOPE_API void on_unreserve(Place place, uint64_t address, uint64_t size);
 
 // A request was refused. `device_free` is what the driver had left, or -1 if unknown.
 STEPSCOPE_API void on_out_of_memory(Place place, uint64_t requested, int64_t device_free);
+
+// An autograd node, as RecordFunction numbers it. A negative number stands for none.
+struct NodeId {
+  uint64_t thread = 0;
+  int64_t number = -1;
+};
+
+struct Moment {
+  int64_t time;
+  uint32_t stack, forward_stack, module;
+};
+
+// Where the calling thread is. `running` is the node that it is executing, if any.
+STEPSCOPE_API Moment this_moment(NodeId running);
+
+// Between +1 and -1, what the calling thread allocates is not the job's, and is left out.
+STEPSCOPE_API void count_own_work(int change);
+
+// The calling thread is making this node. Needed only for operators that allocate nothing.
+STEPSCOPE_API void on_node(NodeId node);
 
 }  // namespace stepscope

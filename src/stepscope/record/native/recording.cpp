@@ -161,6 +161,7 @@ void on_alloc(Place place, uint64_t address, uint64_t size, uint64_t requested) 
   uint32_t native_frames = native_stack();
   if (Locked recording{}) {
     ThreadContext& thread = this_thread();
+    if (thread.own_work) return;
     Record birth = block_event(*recording, address, size, thread);
     birth.detail = std::min<uint64_t>(size - std::min(size, requested), UINT32_MAX);
     uint32_t site = recording->ledger.allocate(place, birth);
@@ -233,6 +234,22 @@ void on_out_of_memory(Place place, uint64_t requested, int64_t device_free) {
     event.kind = kOutOfMemory;
     event.place = recording->ledger.place_id(place);
     recording->log.append(event);
+  }
+}
+
+Moment this_moment(NodeId running) {
+  Locked recording;
+  if (!recording) return {};
+  Whence here = recording->whence(this_thread());
+  Whence forward = running.number < 0 ? Whence{} : recording->node(running.thread, running.number);
+  return {now(), here.stack, forward.stack, here.module ? here.module : forward.module};
+}
+
+void count_own_work(int change) { this_thread().own_work += change; }
+
+void on_node(NodeId node) {
+  if (Locked recording{}) {
+    recording->remember_node(node.thread, node.number, recording->whence(this_thread()), true);
   }
 }
 

@@ -12,6 +12,7 @@ namespace stepscope {
 
 struct ThreadContext {
   uint32_t id;
+  int own_work;
   bool collecting;   // inside Python's garbage collector
   bool in_backward;  // known only while operators are recorded
   uint64_t op;       // the open primary operator, else the innermost open one

@@ -1,0 +1,1 @@
+"""The overflow check for MindSpore jobs. Only this package imports mindspore."""

@@ -1,0 +1,32 @@
+"""What MindSpore is set to: the process's rank, and how the NPU treats an overflow."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+from mindspore import communication
+
+_CANN, _FRAMEWORK = "INF_NAN_MODE_ENABLE", "MS_ASCEND_CHECK_OVERFLOW_MODE"
+
+
+def rank() -> tuple[int | None, int | None]:
+    """The process's rank and the number of ranks, each None if unknown."""
+    if communication.GlobalComm.INITED:
+        return communication.get_rank(), communication.get_group_size()
+    given = os.environ.get("RANK_ID", "")
+    return int(given) if given.isdecimal() else None, None
+
+
+def mode_warning(variables: Mapping[str, str]) -> str | None:
+    """A variable that is not set takes the chip's default, so it contradicts nothing for sure."""
+    cann = {"1": True, "0": False}.get(variables.get(_CANN, ""))
+    framework = {"INFNAN_MODE": True, "SATURATION_MODE": False}.get(variables.get(_FRAMEWORK, ""))
+    if False not in (cann, framework):
+        return None
+    given = " and ".join(f"{n}={variables[n]}" for n in (_CANN, _FRAMEWORK) if n in variables)
+    problem = " disagree." if True in (cann, framework) else ": the NPU is set to saturate."
+    return (
+        f"{given}{problem} A saturated result is finite, so checks of APIs and Cells miss it. "
+        f"Set {_CANN}=1 and {_FRAMEWORK}=INFNAN_MODE."
+    )

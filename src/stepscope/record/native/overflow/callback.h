@@ -1,0 +1,249 @@
+// A RecordFunction callback that checks what each operator wrote. While all is finite and nothing
+// is marked, that is all that happens.
+#pragma once
+
+#include <Python.h>
+
+#include <set>
+
+#include "queue.h"
+#include "results.h"
+#include "rules.h"
+
+namespace stepscope::overflow {
+
+using Values = c10::ArrayRef<c10::IValue>;
+
+// Defined with the module.
+void report_failure(const char* what);
+
+inline std::atomic<bool> npu_saturates{false};
+inline std::atomic<int> paused{0};
+
+// Operators at stacks whose inputs are to be kept, because they were lost the last time.
+inline std::set<std::pair<std::string, uint32_t>>& awaited = *new std::set<std::pair<std::string, uint32_t>>;
+inline std::atomic<bool> any_awaited{false};
+
+struct Scope : at::ObserverContext {
+  enum Kind { kOperator, kIgnored, kNode, kOptimizer };
+  explicit Scope(Kind kind) : kind(kind) {}
+
+  Kind kind;
+  const Rule* rule = nullptr;
+  c10::SmallVector<c10::IValue, 8> inputs;  // torch keeps them only for the start callback
+  std::vector<at::Tensor> copies;           // of those that the call overwrites
+  bool is_awaited = false;
+
+  Scope* outer_node = nullptr;
+  const char* node_name = nullptr;
+  NodeId node;
+};
+
+inline thread_local Scope* running_node = nullptr;
+inline thread_local int optimizer_depth = 0;
+
+// Calls `visit(index, place in its list or -1, tensor)`.
+template <typename Visit>
+void each_tensor(Values values, Visit visit) {
+  for (int i = 0; i < int(values.size()); ++i) {
+    if (values[i].isTensor()) {
+      if (values[i].toTensor().defined()) visit(i, -1, values[i].toTensor());
+    } else if (values[i].isList()) {
+      int item = 0;
+      for (const c10::IValue& value : values[i].toListRef()) {
+        if (!value.isTensor() && !value.isNone()) break;
+        if (value.isTensor() && value.toTensor().defined()) visit(i, item, value.toTensor());
+        ++item;
+      }
+    }
+  }
+}
+
+// What a call wrote: `visit(argument, item, tensor)`, numbered as in Operand.
+template <typename Visit>
+void each_output(const Rule& rule, Values inputs, Values results, Visit visit) {
+  if (rule.written) {
+    each_tensor(inputs, [&](int i, int item, const at::Tensor& tensor) {
+      if (rule.writes(i) && is_plain(tensor)) visit(i, item, tensor);
+    });
+  }
+  each_tensor(results, [&](int i, int item, const at::Tensor& tensor) {
+    bool is_argument = false;
+    for (size_t k = 0; rule.written && k < inputs.size(); ++k) {
+      is_argument |= inputs[k].isTensor() && inputs[k].toTensor().is_same(tensor);
+    }
+    if (!is_argument && !(i && rule.first_result) && is_plain(tensor)) visit(-1 - i, item, tensor);
+  });
+}
+
+inline Moment moment_now() { return this_moment(running_node ? running_node->node : NodeId{}); }
+
+inline Call start_call(const std::string& name, const std::string& overload) {
+  bool in_optimizer = optimizer_depth && !c10::GradMode::is_enabled();  // and not in its closure
+  const char* phase = running_node ? "backward" : in_optimizer ? "optimizer" : "forward";
+  return {name, overload, running_node ? running_node->node_name : "", phase, moment_now()};
+}
+
+inline void add_inputs(Call& call, const Rule& rule, Values inputs, const Scope* scope, bool now) {
+  for (const c10::IValue& value : inputs) {
+    bool has_tensors = value.isTensor() || value.isTensorList() || value.isOptionalTensorList();
+    call.scalars.push_back(has_tensors ? c10::IValue() : value);
+  }
+  size_t copied = 0;
+  each_tensor(inputs, [&](int i, int item, const at::Tensor& tensor) {
+    if (!is_plain(tensor)) return;
+    if (item < 0 && tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+      OwnWork own;
+      call.scalars[i] = tensor.item();
+      return;
+    }
+    Operand& operand = call.operands.emplace_back(tensor, i, item, false);
+    operand.overwritten = rule.writes(i);
+    if (operand.overwritten && scope && copied < scope->copies.size()) operand.copy = scope->copies[copied++];
+    if (!now && !operand.overwritten) queue.hold_if_small(operand, tensor);
+  });
+}
+
+inline void add_output(Call& call, int argument, int item, const at::Tensor& tensor, bool now) {
+  Operand& operand = call.operands.emplace_back(tensor, argument, item, true);
+  if (tensor.is_cpu()) {
+    operand.kinds = kinds_of(tensor);
+  } else if (!npu_saturates) {
+    if (!now) queue.hold_if_small(operand, tensor);
+    Queue::measure(operand, tensor);
+  }
+}
+
+inline void finish(const Rule& rule, Values inputs, Values results, const Scope* scope) {
+  bool on_device = false, on_host = false, suspect = rule.action == Rule::kReport;
+  each_tensor(inputs, [&](int, int, const at::Tensor& tensor) {
+    on_device |= !tensor.is_cpu();
+    suspect = suspect || marks.has(uintptr_t(storage_of(tensor)));
+  });
+  each_output(rule, inputs, results, [&](int, int, const at::Tensor& tensor) {
+    (tensor.is_cpu() ? on_host : on_device) = true;
+    suspect = suspect || (!on_device && kinds_of(tensor));
+  });
+  if (!on_device && !suspect) return;
+
+  if (on_device && on_host) queue.flush();  // a copy to the host may still be on its way
+  bool now = !on_device || on_host || npu_saturates || rule.action != Rule::kCheck || (scope && scope->is_awaited);
+  Call call = start_call(rule.name, rule.overload);
+  call.wanted = rule.action == Rule::kReport || (on_device && npu_saturates);
+  add_inputs(call, rule, inputs, scope, now);
+  each_output(rule, inputs, results, [&](int i, int item, const at::Tensor& tensor) {
+    add_output(call, i, item, tensor, now);
+  });
+  on_device ? queue.push(std::move(call), now) : consider(call);
+}
+
+// Autocast calls the operator again with the tensors that it really gets, and so does a subclass.
+inline bool is_final(const Rule& rule, Values inputs) {
+  bool final = true;
+  each_tensor(inputs, [&](int, int, const at::Tensor& tensor) {
+    c10::DispatchKeySet casts = tensor.key_set() & rule.autocast;
+    if (!is_plain(tensor) || !(casts.empty() || (casts - c10::impl::tls_local_dispatch_key_set().excluded_).empty())) {
+      final = false;
+    }
+  });
+  return final;
+}
+
+inline void keep_if_awaited(Scope& scope) {
+  Moment moment = moment_now();
+  {
+    std::lock_guard lock(shared_lock());
+    scope.is_awaited = awaited.count({scope.rule->name, moment.forward_stack ? moment.forward_stack : moment.stack});
+  }
+  if (!scope.is_awaited) return;
+  OwnWork own;
+  each_tensor(scope.inputs, [&](int i, int, const at::Tensor& tensor) {
+    if (scope.rule->writes(i)) scope.copies.push_back(tensor.to(at::kCPU, tensor.scalar_type(), false, true));
+  });
+}
+
+inline Values inputs_of(const at::RecordFunction& call) {
+  return Values(call.inputs().data(), call.inputs().size());
+}
+
+// The engine's range around a node also covers its hooks, and the summing of its results.
+constexpr std::string_view kEngineRange = "autograd::engine::evaluate_function: ";
+
+inline std::unique_ptr<Scope> begin_engine_range(const at::RecordFunction& call) {
+  auto scope = std::make_unique<Scope>(Scope::kNode);
+  scope->outer_node = std::exchange(running_node, scope.get());
+  scope->node_name = call.name() + kEngineRange.size();
+  return scope;
+}
+
+inline void begin_node(const at::RecordFunction& call) {
+  if (!running_node) return;
+  running_node->node = {call.forwardThreadId(), call.seqNr()};
+  if ((!marks.empty() || !queue.empty()) && !std::strcmp(call.name(), "torch::autograd::AccumulateGrad")) {
+    static const Rule gradient{Rule::kCheck, "AccumulateGrad"};
+    try {
+      if (is_final(gradient, inputs_of(call))) finish(gradient, inputs_of(call), {}, nullptr);
+    } catch (const std::exception& error) {
+      report_failure(error.what());
+    }
+  }
+}
+
+inline std::unique_ptr<Scope> begin_operator(const at::RecordFunction& call) {
+  if (!std::strncmp(call.name(), kEngineRange.data(), kEngineRange.size())) return begin_engine_range(call);
+  const Rule* rule = rule_of(call);
+  if (!rule || rule->action == Rule::kSkip) return nullptr;
+  // The threads of a communication library must not be made to wait for the GIL.
+  if (!running_node && !PyGILState_GetThisThreadState()) return nullptr;
+  if (rule->action == Rule::kIgnore) {
+    ++hidden;
+    return std::make_unique<Scope>(Scope::kIgnored);
+  }
+  if (rule->written && call.seqNr() >= 0) on_node({call.threadId(), call.seqNr()});
+  if (!is_final(*rule, inputs_of(call))) return nullptr;
+  if (rule->may_abort) queue.flush();
+  auto scope = std::make_unique<Scope>(Scope::kOperator);
+  scope->rule = rule;
+  scope->inputs.assign(call.inputs().begin(), call.inputs().end());
+  if (any_awaited) keep_if_awaited(*scope);
+  hidden += rule->opaque;
+  return scope;
+}
+
+inline std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& call) {
+  std::unique_ptr<Scope> scope;
+  if (hidden || paused || call.isAsync()) {
+  } else if (call.scope() == at::RecordScope::BACKWARD_FUNCTION) {
+    begin_node(call);
+  } else if (call.scope() == at::RecordScope::FUNCTION) {
+    try {
+      scope = begin_operator(call);
+    } catch (const std::exception& error) {
+      report_failure(error.what());
+    }
+  } else if (!std::strncmp(call.name(), "Optimizer.step#", 15)) {
+    ++optimizer_depth;
+    scope = std::make_unique<Scope>(Scope::kOptimizer);
+  }
+  if (!scope || !scope->rule) decline_results(call);
+  return scope;
+}
+
+inline void on_end(const at::RecordFunction& call, at::ObserverContext* context) {
+  const Scope* scope = static_cast<Scope*>(context);
+  if (!scope) return;
+  switch (scope->kind) {
+    case Scope::kIgnored: return void(--hidden);
+    case Scope::kNode: return void(running_node = scope->outer_node);
+    case Scope::kOptimizer: return void(--optimizer_depth);
+    case Scope::kOperator: hidden -= scope->rule->opaque;
+  }
+  try {
+    bool is_read = scope->rule->action == Rule::kRead;
+    finish(*scope->rule, scope->inputs, is_read ? Values() : Values(call.outputs()), scope);
+  } catch (const std::exception& error) {
+    report_failure(error.what());
+  }
+}
+
+}  // namespace stepscope::overflow

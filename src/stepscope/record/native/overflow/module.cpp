@@ -1,0 +1,170 @@
+// The overflow check's Python side. `record/overflow/native.py` documents it.
+#include <torch/csrc/DynamicTypes.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "callback.h"
+
+namespace stepscope::overflow {
+namespace {
+
+// Never released: operators may still run while the interpreter shuts down.
+py::handle on_call, on_failure;
+std::atomic<at::CallbackHandle> callback{0};
+
+py::object to_python(const c10::IValue& value) {
+  if (value.isNone()) return py::none();
+  if (value.isBool()) return py::cast(value.toBool());
+  if (value.isInt()) return py::cast(value.toInt());
+  if (value.isDouble()) return py::cast(value.toDouble());
+  if (value.isString()) return py::cast(value.toStringRef());
+  if (value.isDevice()) return py::cast(value.toDevice());
+  if (!value.isList()) return py::ellipsis();
+  py::list items;
+  for (const c10::IValue& item : value.toListRef()) items.append(to_python(item));
+  return std::move(items);
+}
+
+py::handle dtype_of(int type) { return reinterpret_cast<PyObject*>(torch::getTHPDtype(c10::ScalarType(type))); }
+
+void start(py::object calls, py::object failures) {
+  on_call = calls.release();
+  on_failure = failures.release();
+  using Scopes = at::RecordScope;
+  callback = at::addGlobalCallback(at::RecordFunctionCallback(on_begin, on_end)
+                                       .scopes({Scopes::FUNCTION, Scopes::BACKWARD_FUNCTION, Scopes::USER_SCOPE})
+                                       .needsInputs(true)
+                                       .needsOutputs(true));
+}
+
+void stop() {
+  if (at::CallbackHandle handle = callback.exchange(0)) at::removeCallback(handle);
+  marks.sweep(true);
+  npu_saturates = any_awaited = false;
+  std::lock_guard lock(shared_lock());
+  awaited.clear();
+}
+
+void await_inputs(const std::string& name, uint32_t stack, bool wanted) {
+  std::lock_guard lock(shared_lock());
+  wanted ? void(awaited.emplace(name, stack)) : void(awaited.erase({name, stack}));
+  any_awaited = !awaited.empty();
+}
+
+std::vector<c10::IValue> tensors_in(const py::iterable& values) {
+  std::vector<c10::IValue> tensors;
+  for (py::handle value : values) {
+    bool is_tensor = py::isinstance(value, py::module_::import("torch").attr("Tensor"));
+    tensors.push_back(is_tensor ? c10::IValue(value.cast<at::Tensor>()) : c10::IValue());
+  }
+  return tensors;
+}
+
+// A compiled region frees its inputs as it goes, so they are not held.
+py::object run_region(const py::function& region, const py::object& inputs, const std::vector<int>& changed) {
+  if (hidden || paused || !callback) return region(inputs);
+  Call call = start_call("compiled region", "");
+  std::vector<std::pair<int, at::Tensor>> outputs;
+  each_tensor(tensors_in(inputs), [&](int i, int, const at::Tensor& tensor) {
+    if (!is_plain(tensor)) return;
+    bool is_changed = std::count(changed.begin(), changed.end(), i);
+    call.operands.emplace_back(tensor, i, -1, false).overwritten = is_changed;
+    if (is_changed) outputs.emplace_back(i, tensor);
+  });
+  ++hidden;
+  py::object results = py::reinterpret_steal<py::object>(PyObject_CallOneArg(region.ptr(), inputs.ptr()));
+  --hidden;
+  if (!results) throw py::error_already_set();
+  try {
+    each_tensor(tensors_in(results), [&](int i, int, const at::Tensor& tensor) {
+      if (!is_plain(tensor)) return;
+      for (Operand& input : call.operands) {
+        if (input.id() != uintptr_t(storage_of(tensor))) continue;
+        if (!running_node) return;  // an input that is kept for backward
+        input.overwritten = true;   // backward reuses the memory of those
+      }
+      outputs.emplace_back(-1 - i, tensor);
+    });
+    bool on_device = false;
+    for (const auto& [argument, tensor] : outputs) {
+      on_device |= !tensor.is_cpu();
+      add_output(call, argument, -1, tensor, !on_device);
+    }
+    call.wanted = on_device && npu_saturates;
+    on_device ? queue.push(std::move(call), npu_saturates) : consider(call);
+  } catch (const std::exception& error) {
+    report_failure(error.what());
+  }
+  return results;
+}
+
+}  // namespace
+
+void consider(Call& call) {
+  bool wanted = call.wanted;
+  for (const Operand& operand : call.operands) wanted = wanted || operand.kinds || marks.has(operand.id());
+  if (!wanted || !callback) return;
+  py::gil_scoped_acquire gil;
+  py::error_scope the_jobs_own_error;
+  OwnWork own;
+  on_call(std::move(call));
+}
+
+void report_failure(const char* what) {
+  if (!callback) return;
+  py::gil_scoped_acquire gil;
+  py::error_scope the_jobs_own_error;
+  if (PyObject* result = PyObject_CallFunction(on_failure.ptr(), "y", what)) Py_DECREF(result);
+}
+
+PYBIND11_MODULE(stepscope_overflow, module) {
+  py::class_<Operand>(module, "Operand", py::module_local())
+      .def_readonly("argument", &Operand::argument)
+      .def_readonly("item", &Operand::item)
+      .def_readonly("is_output", &Operand::is_output)
+      .def_readonly("is_parameter", &Operand::is_parameter)
+      .def_readonly("is_whole", &Operand::is_whole)
+      .def_readonly("kinds", &Operand::kinds)
+      .def_readonly("low", &Operand::low)
+      .def_readonly("high", &Operand::high)
+      .def_property_readonly("storage", &Operand::id)
+      .def_property_readonly("dtype", [](const Operand& o) { return dtype_of(int(o.type)); })
+      .def_property_readonly("device", [](const Operand& o) { return o.device.str(); })
+      .def_property_readonly("shape", [](const Operand& o) { return std::vector(o.shape.begin(), o.shape.end()); })
+      .def("intact", [](const Operand& o) {
+        at::Tensor tensor = o.intact();
+        return tensor.defined() && (span_of(tensor) || !tensor.numel()) ? py::cast(tensor) : py::none();
+      })
+      .def("look", [](const Operand& o) {
+        at::Tensor tensor = o.intact();
+        return tensor.defined() ? std::optional(kinds_of(tensor)) : std::nullopt;
+      })
+      .def("mark", [](const Operand& o, bool marked) { marks.set(o, marked); });
+  py::class_<Call>(module, "Call", py::module_local())
+      .def_readonly("name", &Call::name)
+      .def_readonly("overload", &Call::overload)
+      .def_readonly("node", &Call::node)
+      .def_readonly("phase", &Call::phase)
+      .def_readonly("operands", &Call::operands)
+      .def_property_readonly("time_ns", [](const Call& c) { return c.moment.time; })
+      .def_property_readonly("stack", [](const Call& c) { return c.moment.stack; })
+      .def_property_readonly("forward_stack", [](const Call& c) { return c.moment.forward_stack; })
+      .def_property_readonly("module", [](const Call& c) { return c.moment.module; })
+      .def_property_readonly("scalars", [](const Call& c) {
+        py::list values;
+        for (const c10::IValue& value : c.scalars) values.append(to_python(value));
+        return values;
+      });
+  module.def("start", start);
+  module.def("stop", stop);
+  module.def("flush", [] { if (!hidden && !paused) queue.flush(); });
+  module.def("pause", [](int change) { paused += change; });
+  module.def("sweep", [] { return marks.sweep(false); });
+  module.def("await_inputs", await_inputs);
+  module.def("run_region", run_region);
+  module.def("dtype_of", dtype_of);
+  module.def("set_npu_saturates", [](bool saturates) { npu_saturates = saturates; });
+  // The queued tensors are the parent's, and freeing them would call a runtime that is not there.
+  module.def("after_fork", [] { new std::vector<Call>(queue.take()); });
+}
+
+}  // namespace stepscope::overflow

@@ -1,0 +1,205 @@
+"""Connects the overflow check to a recording, to torch.compile and to the accelerators."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from stepscope.record.import_hook import after_import
+from stepscope.record.overflow import native
+from stepscope.record.overflow.evidence import Evidence
+from stepscope.record.overflow.harms import Harm, Harms
+from stepscope.record.overflow.native import Call
+from stepscope.record.overflow.saturation import OverflowFlag
+from stepscope.record.overflow.state import LastingState
+from stepscope.record.overflow.tracker import Tracker
+from stepscope.record.overflow.values import Piece, pieces_of
+from stepscope.record.stepping import keep_from_dynamo
+
+if TYPE_CHECKING:
+    from stepscope.record.session import Session
+
+_ACTIVITY = "The overflow check"
+_MOST_SAVED_BYTES = 512 << 20
+_MOST_REPEATED_CALLS = 20_000
+_COLLAPSED_SCALE = 2.0**-8
+
+
+class Checker:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._native = native.load()
+        self._lock = threading.RLock()
+        self._flag: OverflowFlag | None = None
+        self._running = False
+        self._reset()
+
+    def _reset(self) -> None:
+        session = self._session
+        room = min(_MOST_SAVED_BYTES, session.options.max_size // 4)
+        self._evidence = Evidence(self._native, room)
+        self._harms = Harms(session.core, self._native, self._evidence, session.run, room)
+        self._state = LastingState(self._harms, session.roles.models)
+        self._tracker = Tracker(self._native, self._evidence, self._harms, self._state.written)
+
+    def attach(self) -> None:
+        from torch.nn.modules.module import register_module_buffer_registration_hook
+
+        def on_buffer(module: object, name: str, buffer: object) -> None:
+            if not torch.compiler.is_compiling():
+                self._assigned(module, name, buffer)
+
+        session = self._session
+        keep_from_dynamo(on_buffer, self._assigned, self._on_call, self._step_ended)
+        self._running = True
+        self._native.start(self._on_call, self._on_failure)
+        session.steps.listeners.append(self._step_ended)
+        session.at_stop += [self.stop, register_module_buffer_registration_hook(on_buffer).remove]
+        self._once_imported("torch._inductor.output_code", self._check_compiled_regions)
+        self._once_imported("torch.cuda", lambda cuda: self._spare_capture(cuda, "CUDAGraph"))
+        self._once_imported("torch_npu.npu", self._prepare_npu)
+
+    def stop(self) -> None:
+        if not self._running:
+            return
+        with self._session.guarded(_ACTIVITY):
+            self._native.flush()
+        self._running = False
+        self._native.stop()
+        with self._lock, torch._C.DisableTorchFunction():
+            self._state.settle(self._tracker.taints)
+            if self._flag and self._flag.job_has_read:
+                self._harms.scaler_checked()
+            self._harms.finish()
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self._native.after_fork()
+        self._reset()  # stacks have other numbers in the child's log
+
+    def _on_call(self, call: Call) -> None:
+        with (
+            self._lock,
+            self._session.guarded(_ACTIVITY),
+            torch._C.DisableTorchFunction(),
+            torch.no_grad(),
+        ):
+            is_clamped = self._flag is not None and self._flag.take()
+            for piece in pieces_of(call):
+                if piece.operator.family.startswith("_amp_"):
+                    self._on_scaler(piece)
+                elif is_clamped:
+                    self._on_clamped(piece)
+                else:
+                    self._tracker.follow(piece)
+            if self._tracker.repeated_calls > _MOST_REPEATED_CALLS:
+                self._session.gap(
+                    "The overflow check ended early: the values that it had reported were "
+                    "everywhere. Mend the first, and run again."
+                )
+                self.stop()
+
+    def _on_scaler(self, piece: Piece) -> None:
+        if piece.operator.by_item:
+            self._harms.scaler_checked()
+            self._tracker.excuse(piece)
+        elif (scale := piece.outputs[0].intact()) is not None and scale < _COLLAPSED_SCALE:
+            self._harms.scale_collapsed()
+
+    def _on_clamped(self, piece: Piece) -> None:
+        if not piece.outputs or piece.operator.source:
+            return
+        origin = self._evidence.origin(piece, {}, clamped=True)
+        extremes = [
+            (row.min or 0, row.max or 0, torch.finfo(dtype).max)
+            for row in origin.tensors
+            if row.is_output and (dtype := getattr(torch, row.dtype)).is_floating_point
+        ]
+        at_top = any(high >= limit for _, high, limit in extremes)
+        at_bottom = any(low <= -limit for low, _, limit in extremes)
+        operator = piece.operator
+        is_mask = at_bottom and not at_top and (operator.adds or operator.moves)
+        is_other_item = operator.by_item and not (at_top or at_bottom)
+        if not is_mask and not is_other_item:
+            self._harms.add(origin, Harm("result", piece.call.name, piece.call.stack, None))
+
+    def _on_failure(self, message: bytes) -> None:
+        cause = message.decode(errors="replace").partition("\n")[0][:200]
+        self._session.gap(f"Some operators were not checked for overflow: {cause}")
+
+    def _assigned(self, module: object, name: str, buffer: object) -> None:
+        with self._lock, self._session.guarded(_ACTIVITY):
+            self._session.roles.remember(module)
+            self._state.assigned(name, buffer, self._tracker.taints)
+
+    def _step_ended(self, next_step: int) -> None:
+        if not self._running:
+            return
+        with self._session.guarded(_ACTIVITY):
+            self._native.flush()
+            with self._lock, torch._C.DisableTorchFunction():
+                if self._flag and self._flag.job_has_read:
+                    self._harms.scaler_checked()
+                self._state.settle(self._tracker.taints)
+                self._tracker.sweep()
+                self._harms.step_ended()
+
+    def _once_imported(self, name: str, action: Callable[[Any], None]) -> None:
+        def act() -> None:
+            with self._session.guarded(_ACTIVITY):
+                if self._running:
+                    action(sys.modules[name])
+
+        after_import(name, act)
+
+    def _replace(self, owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def replacement(*args: object, **kwargs: object) -> object:
+            return wrapper(original, *args, **kwargs)
+
+        setattr(owner, name, replacement)
+        self._session.at_stop.append(lambda: setattr(owner, name, original))
+
+    def _check_compiled_regions(self, output_code: Any) -> None:
+        def run(original: Callable[..., Any], graph: Any, inputs: Any) -> Any:
+            changed = list(graph.mutated_input_idxs)
+            return self._native.run_region(functools.partial(original, graph), inputs, changed)
+
+        self._replace(output_code.CompiledFxGraph, "__call__", run)
+
+    def _spare_capture(self, device_module: Any, graph_class: str) -> None:
+        """Our kernels must not become part of the job's graph, and waiting is forbidden there."""
+
+        def begin(original: Callable[..., None], *args: object, **kwargs: object) -> None:
+            self._native.flush()
+            original(*args, **kwargs)
+            self._native.pause(1)
+            self._session.gap("Operators in captured device graphs are not checked for overflow.")
+
+        def end(original: Callable[..., None], *args: object, **kwargs: object) -> None:
+            try:
+                original(*args, **kwargs)
+            finally:
+                self._native.pause(-1)
+
+        if graph := getattr(device_module, graph_class, None):
+            self._replace(graph, "capture_begin", begin)
+            self._replace(graph, "capture_end", end)
+
+    def _prepare_npu(self, npu: Any) -> None:
+        def choose_mode() -> None:
+            with self._session.guarded(_ACTIVITY):
+                if self._running and not npu.utils.is_support_inf_nan():
+                    # It stays for good: the job's scaler may ask after the check has ended.
+                    self._flag = OverflowFlag(sys.modules["torch_npu"])
+                    self._native.set_npu_saturates(True)
+
+        self._spare_capture(npu, "NPUGraph")
+        npu._lazy_call(choose_mode)

@@ -1,0 +1,15 @@
+"""Prints what would be asked of an NPU, and the warnings for each pair of mode variables."""
+
+import itertools
+import json
+from pathlib import Path
+
+from stepscope.record.mindspore.environment import mode_warning
+from stepscope.record.mindspore.kernel_dump import settings
+
+modes = ("all", "aicore", "atomic")
+pairs = itertools.product(("1", "0"), ("INFNAN_MODE", "SATURATION_MODE"))
+names = ("INF_NAN_MODE_ENABLE", "MS_ASCEND_CHECK_OVERFLOW_MODE")
+found = {mode: settings("Ascend", Path("/dump"), mode, [0, 3]) for mode in modes}
+found |= {" ".join(pair): mode_warning(dict(zip(names, pair, strict=True))) for pair in pairs}
+print(json.dumps(found | {"unset": mode_warning({})}))
