@@ -16,6 +16,7 @@ VENDORS_OWN = re.compile(
     r"|as_strided|_reshape_alias|unfold|(un)?squeeze|set_|is_set_to|is_pinned|record_stream"
 )
 overrides = torch.library.Library("aten", "IMPL")
+host_reads = []  # a real device would have been waited for at each
 
 
 def host_view(tensor):
@@ -66,6 +67,8 @@ class Call:
 def kernel_for(name, overload):
     def kernel(*args, **kwargs):
         operator = getattr(getattr(torch.ops.aten, name), overload or "default")
+        if name == "_local_scalar_dense" or (name == "copy_" and args[0].device.type == "cpu"):
+            host_reads.append(name)
         call = Call()
         args = call.to_host(args)
         kwargs = {key: call.to_host(value) for key, value in kwargs.items()}

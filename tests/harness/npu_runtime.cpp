@@ -30,10 +30,7 @@ int give_back(void* pages) {
   return kSuccess;
 }
 
-int copies = 0;
-
 int copy(void* target, const void* source, size_t bytes) {
-  ++copies;
   std::memmove(target, source, bytes);
   return kSuccess;
 }
@@ -41,9 +38,6 @@ int copy(void* target, const void* source, size_t bytes) {
 }  // namespace
 
 extern "C" {
-
-// The host cannot look at a device's values without one.
-int fake_copies() { return copies; }
 
 const char* aclrtGetSocName() { return "Ascend910B1"; }
 const char* aclGetRecentErrMsg() { return ""; }

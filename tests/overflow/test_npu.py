@@ -11,15 +11,15 @@ def test_values_are_followed_on_the_device_with_few_waits(tmp_path):
     recording = record(
         tmp_path,
         """
-        import ctypes, os, torch, torch_npu
+        import torch, torch_npu
+        from npu_arithmetic import host_reads
         from torch import nn
 
-        copies = ctypes.CDLL(os.environ["FAKE_DEVICE_LIBRARY"]).fake_copies
         x = torch.ones(4, device="npu")
-        before = copies()
+        before = len(host_reads)
         for _ in range(2000):
             x = x * x
-        print(copies() - before)
+        print(len(host_reads) - before)
 
         scores = x.masked_fill(torch.arange(4).npu() > 1, float("-inf"))
         print(scores.softmax(0).cpu().tolist(), scores.cpu().tolist())
