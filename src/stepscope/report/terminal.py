@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shlex
+
 from rich.console import Console
 
 from stepscope.analysis.diagnosis import Diagnosis, ProcessSummary
@@ -18,7 +20,7 @@ _MOST_NOTES = 12
 def print_report(console: Console, diagnosis: Diagnosis, path: str) -> None:
     several_ranks = len({process.rank for process in diagnosis.processes}) > 1
     for finding in diagnosis.findings[:_MOST_FINDINGS]:
-        _print_finding(console, finding, several_ranks)
+        _print_finding(console, finding, several_ranks, path)
     if (more := len(diagnosis.findings) - _MOST_FINDINGS) > 0:
         print_line(console, "more", f"{count_of(more, 'smaller finding')}; --json lists them all")
     if not diagnosis.findings and diagnosis.processes:
@@ -35,10 +37,11 @@ def print_report(console: Console, diagnosis: Diagnosis, path: str) -> None:
         print_owners(console, diagnosis.processes)
 
 
-def _print_finding(console: Console, finding: Finding, with_rank: bool) -> None:
+def _print_finding(console: Console, finding: Finding, with_rank: bool, path: str) -> None:
     rank = f"rank {finding.rank}: " if with_rank and finding.rank is not None else ""
     print_line(console, finding.kind.upper(), rank + finding.summary, "bold red")
     for label, text in finding.details.items():
+        text = text.replace("stepscope replay PATH", f"stepscope replay {shlex.quote(path)}")
         print_line(console, label, text, "green" if label == "fix" else "dim", indent=2)
 
 
