@@ -142,6 +142,7 @@ def test_infinities_that_were_meant_are_not_recorded():
             (scores + mask).softmax(-1).square().sum().backward()
         logits = scores.detach().clone()
         logits[keep == 0] = -INF
+        scores.detach().half()[keep == 0] = -1e9
         (logits / 0.7).log_softmax(-1).topk(2)
         (-logits).min(-1)
         torch.minimum(torch.full((4,), INF), scores[0])
@@ -173,6 +174,18 @@ def test_an_overflow_is_recorded_with_the_input_that_caused_it(work, name):
     first = first[0] if isinstance(first, list) else first
     assert (found, record["output"][0]["Max"]) == (f"{name}.0.forward", INF)
     assert torch.load(f"dump/step0/rank/dump_tensor_data/{first['data_name']}") == 2.0**100
+
+
+def test_a_value_that_is_written_into_a_narrower_tensor_is_recorded():
+    def work():
+        cache, wide = torch.zeros(2, 2, dtype=torch.float16), torch.tensor([1e6, 1.0])
+        torch._foreach_copy_([cache[0].clone()], [wide])
+        cache[1] = wide
+
+    assert list(records_of(work)) == [
+        "Torch._foreach_copy_.0.forward",
+        "Tensor.__setitem__.0.forward",
+    ]
 
 
 def test_a_row_that_is_all_mask_is_recorded_where_it_turns_into_nan():

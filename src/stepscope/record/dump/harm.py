@@ -35,7 +35,9 @@ _MOVES = re.compile(
 )
 _FLIPS_SIGN = re.compile(r"[ir]?(sub|mul|div|truediv|pow)|neg(ative)?|abs|square|multiply|divide")
 _SUMS = re.compile(r"sum|mean|var|std|.*norm|.*loss|.*entropy|linear|matmul|b?mm|dot|conv.*")
-_ADDS_OR_CASTS = re.compile(r"[ir]?add|baddbmm|to|type(_as)?|astype|cast|half|bfloat16|float|copy")
+_ADDS_OR_CASTS = re.compile(
+    r"[ir]?add|baddbmm|to|type(_as)?|astype|cast|half|bfloat16|float|(foreach_)?copy|setitem"
+)
 # What stands for "never" in an additive mask: each float type's lowest value, and the round ones.
 _MASK_VALUES = (-65504.0, -3.3895313892515355e38, -3.4028234663852886e38, -1.7976931348623157e308)
 _ROUND_MASK_VALUES = (-1e9, -1e10, -1e12, -1e20, -1e30)
@@ -102,9 +104,11 @@ class Judge:
         described = [self._tensors.describe(v) for v in inputs if self._tensors.is_tensor(v)]
         if name == "log":
             return any(map(_holds_zeros_and_ones, described))
+        lowest = [tensor["Min"] or 0 for tensor in described]
+        lowest += [value for value in inputs if isinstance(value, (int, float))]
         return any(
-            math.isclose(tensor["Min"] or 0, value, rel_tol=1e-7)
-            for tensor in described
+            math.isclose(low, value, rel_tol=1e-7)
+            for low in lowest
             for value in _MASK_VALUES + _ROUND_MASK_VALUES
         )
 
