@@ -224,6 +224,30 @@ def test_a_mutated_argument_is_a_result(tmp_path, records):
     assert (record["verdict"], record["widening"]["largest"]) == ("normal", 90000)
 
 
+TRAINING = """
+import torch
+
+weight = torch.nn.Parameter(torch.ones(3))
+optimizer = torch.optim.SGD([weight], lr=0)
+for scale in (1, 1, 100, 1):
+    (weight * scale).exp().sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.job
+def test_a_recorded_job_is_replayed_at_the_step_and_line_of_its_finding(records):
+    Path("train.py").write_text(TRAINING)
+    done = command("run", "-o", "run", "--overflow", "train.py", cwd=Path.cwd())
+
+    (record,) = [record for record in records("run") if record["verdict"] != "skipped"]
+
+    assert "aten::exp made +inf in float32, on cpu, step 3" in done.stderr
+    assert (record["name"], record["verdict"]) == ("aten::exp", "normal")
+    assert (record["step"], record["line"], record["inputs"]) == (3, 7, "saved")
+    assert record["widening"]["largest"] == pytest.approx(math.exp(100))
+
+
 @pytest.mark.parametrize(("first", "verdict"), [(-INF, "normal"), (0, "not_reproduced")])
 def test_an_origin_that_read_a_mask_is_replayed(tmp_path, records, first, verdict):
     args = [{"tensor": "x"}, 0, False]
@@ -370,7 +394,7 @@ def test_real_dumps(records, name, normal):
 
 @needs_shared
 def test_a_mindspore_dump_is_refused(replay):
-    assert "MindSpore dump" in replay(DUMPS / "npu_mindspore_statistics", status=2)
+    assert "from MindSpore" in replay(DUMPS / "npu_mindspore_statistics", status=2)
 
 
 # torch loads it as a backend, in whichever process runs the records.

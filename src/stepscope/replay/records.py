@@ -14,7 +14,7 @@ from stepscope.store.tables import Row
 
 NOT_FINITE = "an input already held a NaN or an infinity"
 _KINDS_LEFT_OUT = {
-    "module": "a module's code is not in the dump; record at level L1 or mix to get its calls",
+    "module": "a module's code is not in the dump; only its calls can be run (levels L1 and mix)",
     "compiled": "a compiled region cannot be run outside its program",
     "kernel": "a graph's kernel cannot be run outside its graph",
 }
@@ -58,7 +58,8 @@ def read_records(process: Run) -> Iterator[tuple[Call, Record | Outcome]]:
             name=(row.name or row.operator or "").removesuffix(".forward"),
             phase=row.phase or "forward",
             rank=process.process.rank,
-            step=row.step,
+            # A recorded call has only a time. One after the last whole step is in the next.
+            step=row.step_by_time if row.step is None and row.origin is not None else row.step,
             origin=process.process.origin,
             file=row.file,
             line=row.line,
@@ -75,6 +76,11 @@ class _Records:
     def __init__(self, process: Run) -> None:
         self.calls = process.rows(
             """SELECT c.*, s.file, s.line, coalesce(c.forward_stack, c.stack) AS site,
+                coalesce(
+                    (SELECT min(step) FROM steps WHERE end_ns >= c.time_ns),
+                    (SELECT max(step) + 1 FROM steps),
+                    1
+                ) AS step_by_time,
                 c.call IN (SELECT origin FROM overflow_harms) AS harmful
             FROM overflow_calls c LEFT JOIN sites s ON s.stack = coalesce(c.forward_stack, c.stack)
             ORDER BY c.call"""

@@ -19,7 +19,7 @@ def replay_run(run: Run, folder: Path, target: Target) -> Replay:
     notes = list(dict.fromkeys([*run.manifest.notes, *imported]))
     if processes and not ours:
         raise StepscopeError(
-            "this is a MindSpore dump, and replay runs PyTorch operators only. "
+            "this comes from MindSpore, and replay runs PyTorch operators only. "
             "`stepscope report` names the origin of its overflow."
         )
     if len(ours) < len(processes):

@@ -18,7 +18,7 @@ Tensor: TypeAlias = Any
 
 _UNKNOWN = (
     "an input has neither a file nor statistics to draw it from, "
-    "as with in-place calls in dumps before msprobe 8"
+    "as when the call overwrote it before it was measured"
 )
 
 
