@@ -59,6 +59,9 @@ def derivative(node):
         ("div_", {"phase": "optimizer"}, [span(0, 1, **HALF)] * 2, NAN | HALF, "Adam's 1e-8"),
         ("div", derivative("SqrtBackward0"), [span(1, 1), span(0, 2)], INF, "slope of sqrt"),
         ("rsqrt", derivative("AcosBackward0"), [span(0, 1)], INF, "1 or -1"),
+        ("div", derivative("LinalgSvdBackward0"), [span(0, 1)] * 2, NAN, "values are equal"),
+        ("_ctc_loss", {}, [span(-3, -1)], INF, "no alignment"),
+        ("xlogy", {}, [span(-3, -1)] * 2, NAN, "kl_div"),
         ("_softmax", {}, [MASK], NAN, "masked completely"),
         ("mul", {}, [MASK, span(0, 1)], NAN, "0 * inf"),
         ("mean", {}, [{"shape": "0"}], NAN, "no elements"),
@@ -96,6 +99,30 @@ def test_infinity_that_only_harms_a_gradient(tmp_path):
     assert "where()" in finding.details["why"]
     assert "became NaN in aten::mul of ExpBackward0 at train.py:10" in finding.details["path"]
     assert finding.details["harm"] == "reached a gradient (fc.weight)"
+
+
+def test_infinity_that_spoils_another_derivative_is_not_called_discarded(tmp_path):
+    calls = [call(1, "aten::exp"), call(2, "aten::mul", 1, **derivative("PowBackward0"))]
+    rows = tensors(1, [span(1, 120)], INF) + tensors(2, [], NAN)
+
+    (finding,) = diagnosed(tmp_path, calls, rows, [harm(1)]).findings
+
+    assert "where()" not in finding.details["why"] + finding.details["fix"]
+
+
+def test_a_script_without_steps_has_harms_in_plain_words_and_no_step(tmp_path):
+    harms = [
+        harm(1) | {"reached": "host", "target": "aten::resolve_neg"},
+        harm(1, 2) | {"reached": "parameter", "target": "0"},
+    ]
+
+    (finding,) = diagnosed(tmp_path, [call(1, "aten::log")], [], harms).findings
+
+    assert finding.steps is None
+    assert finding.details["harm"].splitlines() == [
+        "reached a value that the program read (tolist or numpy)",
+        "reached a parameter of module 0",
+    ]
 
 
 def test_repeats_at_a_line_are_one_finding_and_harmless_origins_one_note(tmp_path):

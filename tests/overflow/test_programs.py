@@ -177,6 +177,12 @@ FAULTY = {
         out = torch.vmap(lambda x: x.log())(-torch.ones(2, 2))  # culprit
         print(out.tolist())
     """),
+    "a logarithm whose slope fails too": ("aten::log", "host", """
+        p = torch.zeros(2, requires_grad=True)
+        loss = p.log().sum()  # culprit
+        print(loss.item())
+        loss.backward()
+    """),
     "on a thread": ("aten::log", "host", """
         import threading
         def work():
@@ -374,6 +380,35 @@ def test_statistics_step_and_module_are_those_of_the_first_overflow(tmp_path):
         ("2,1", 100, 100, 100, 0, 0),
         ("2,1", 100, 100, 100, 0, 1),
     ]
+
+
+def test_a_division_is_blamed_before_its_derivative_that_did_harm_first(tmp_path):
+    recording = check(
+        tmp_path,
+        """
+        x = torch.zeros(2, 3, dtype=torch.float16, requires_grad=True)
+        loss = F.normalize(x * 1).sum()
+        loss.backward()
+        print(loss.item())
+        """,
+    )
+
+    (finding,) = recording.findings("overflow")
+    assert "backward" not in finding["summary"]
+    assert "an eps below 6e-8" in finding["details"]["fix"]
+
+
+def test_squares_that_silently_zero_a_normalisation_get_a_note(tmp_path):
+    recording = check(
+        tmp_path,
+        """
+        x = torch.full((4,), 300.0).half()
+        assert (x * x.pow(2).mean().rsqrt()).tolist() == [0] * 4
+        """,
+    )
+
+    assert any("exceeded the range of float16" in note for note in recording.report["notes"])
+    assert not any("no harm" in note for note in recording.report["notes"])
 
 
 def test_an_overwritten_input_is_saved_when_it_happens_again(tmp_path):

@@ -32,6 +32,8 @@ _MEMBERS = {
     "invert": r"reciprocal|inv|rsqrt|r(true)?div",
     "softmax": r"(safe|log|masked)?softmax|.*attention.*",
     "cross entropy": r"nllloss(2d|nd)?(forward)?|(sparse)?(softmax)?crossentropy(loss|withlogits)?",
+    "ctc": r"(cudnn|miopen)?ctcloss(v2)?",
+    "spectrum": r"(linalg)?(svd|eigh?)",
     "loss": r".*loss|kldiv|binarycrossentropy.*",
     "normalise": r".*(layer|batch|group|instance|rms)norm.*|normalize",
     "adam": r"(fused|apply)?adam(w|weightdecay)?",

@@ -16,6 +16,7 @@ _MOST_TENSORS = 4
 _MOST_HOPS = 7
 _MOST_HARMS = 3
 _MOST_PATH_DATA = 64
+_READS = {"_local_scalar_dense": "item", "resolve_neg": "tolist or numpy"}
 _REACHED = {
     "host": "a value that the program read",
     "decision": "an integer or boolean decision",
@@ -128,7 +129,7 @@ def _counted(tensor: Tensor) -> bool:
 
 def _short(name: str) -> str:
     short = name.removeprefix("aten::").removeprefix("torch::autograd::")
-    return "item" if short == "_local_scalar_dense" else short
+    return _READS.get(short, short)
 
 
 def _path(run: Run, overflow: Overflow) -> str:
@@ -157,6 +158,8 @@ def _harms(run: Run, overflow: Overflow) -> str:
         harm = first_of_kind[reached]
         line = line_of(run, harm.stack)
         target = f" ({_short(harm.target)})" if harm.target else ""
+        if reached == "parameter" and harm.target:
+            target = f" of module {harm.target}"
         where = f" at {line.place}" if line.file else ""
         lines.append(f"reached {_REACHED.get(reached, reached)}{target}{where}")
     return "\n".join(lines)

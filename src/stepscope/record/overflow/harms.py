@@ -108,7 +108,10 @@ class Harms:
             is_new = site not in self._first
             if is_new and len(self._first) >= _MOST_SITES:
                 return
-            self._first.setdefault(site, origin.call.call)
+            # A derivative shares its forward call's site, and may do harm before that call does.
+            if is_new or origin.call.call < self._first[site]:
+                is_new = True
+                self._first[site] = origin.call.call
             if is_new or (origin.copies is not None and site in self._awaited_until):
                 self._log_origin(origin)
                 self._log_trail(harms[0].trail)
