@@ -44,7 +44,7 @@ def finding_of(run: Run, overflow: Overflow) -> Finding:
         "also": overflow.others and f"{_some(overflow.others)} overflowed later by itself",
         "why": why,
         "fix": fix,
-        "redo": _replay(overflow),
+        "redo": _replay(run, overflow),
     }
     return Finding(
         kind="overflow",
@@ -169,10 +169,13 @@ def _some(calls: list[Call]) -> str:
     return calls[0].title + (f", like {len(calls) - 1:,} more," if len(calls) > 1 else "")
 
 
-def _replay(overflow: Overflow) -> str | None:
+def _replay(run: Run, overflow: Overflow) -> str | None:
     origin = overflow.origin
     if overflow.source in ("earlier", "outside") or origin.kind not in ("operator", "api"):
         return None
+    lacks_forward = origin.phase == "backward" and origin.arguments is None
+    if lacks_forward or run.process.metadata.get("framework") == "mindspore":
+        return None  # replay could not make the call again
     if overflow.is_saved:
         return "its inputs were saved: stepscope replay PATH"
     if any(tensor.elements and not tensor.is_measured for tensor in origin.inputs):
