@@ -35,7 +35,7 @@ def test_under_the_launcher_there_is_one_run_and_one_report(tmp_path):
     job = record(tmp_path, TWO_WINDOWS)
 
     assert job.stdout.splitlines()[:2] == [str(job.folder)] * 2
-    assert job.stderr.count("Stored in") == 1
+    assert job.stderr.count("stepscope view") == 1
     assert not (tmp_path / "stepscope-runs").exists()
 
 
@@ -58,7 +58,7 @@ def test_script_that_never_stops_is_reported_and_obeys_the_variables(tmp_path, e
     )
 
     assert done.returncode == status
-    assert "LEAK" in done.stderr and "Stored in out" in done.stderr
+    assert "LEAK" in done.stderr and "stepscope view out" in done.stderr
 
 
 def test_import_is_light():

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import click
 
 import stepscope
-from stepscope.cli import doctor, profiling, reading, recording, replaying
+from stepscope.cli import doctor, profiling, reading, recording, replaying, viewing
 from stepscope.log.errors import StepscopeError
 
 USAGE_STATUS = 2
@@ -32,6 +32,7 @@ for _command in (
     reading.report,
     reading.compare,
     reading.export,
+    viewing.view,
     reading.query,
     replaying.replay,
     doctor.doctor,

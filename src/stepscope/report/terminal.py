@@ -30,8 +30,8 @@ def print_report(console: Console, diagnosis: Diagnosis, path: str) -> None:
     if (more := len(diagnosis.notes) - _MOST_NOTES) > 0:
         print_line(console, "note", f"and {more} more; --json lists them all", "yellow")
     print_peak(console, diagnosis.processes)
-    where = "Read from" if any(process.source for process in diagnosis.processes) else "Stored in"
-    print_line(console, "seen", f"{_overview(diagnosis.processes)}.  {where} {path}")
+    where = f"Open it: stepscope view {shlex.quote(path)}" if diagnosis.processes else f"In {path}"
+    print_line(console, "seen", f"{_overview(diagnosis.processes)}.  {where}")
     print_timing(console, diagnosis.processes)
     if "owners" in diagnosis.asked:
         print_owners(console, diagnosis.processes)

@@ -1,0 +1,1 @@
+"""A small server, its static page, and the one-file HTML report."""

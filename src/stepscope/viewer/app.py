@@ -1,0 +1,82 @@
+"""The web application: the page's files, and its data under `/_data/`, which is not public."""
+
+from __future__ import annotations
+
+import mimetypes
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from stepscope.log.errors import StepscopeError
+from stepscope.store.run import Run
+from stepscope.viewer import cards, overview
+from stepscope.viewer.guard import Guard
+from stepscope.viewer.opened import Opened
+from stepscope.viewer.paging import Download
+from stepscope.viewer.query import Handler, Query
+from stepscope.viewer.tabs import blocks, memory, operators, overflow, summary, timeline
+
+STATIC = Path(__file__).with_name("static")
+_ROUTES: dict[str, Handler] = {
+    name: handler
+    for module in (cards, overview, summary, memory, blocks, timeline, operators, overflow)
+    for name, handler in module.ROUTES.items()
+}
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise TypeError(f"{type(value)} cannot be sent to the page")
+
+
+_JSON = msgspec.json.Encoder(enc_hook=_plain, decimal_format="number")
+
+
+def create_app(
+    path: str, baseline: str | None, open_path: Callable[[str], Run], token: str | None
+) -> Starlette:
+    opened = Opened(path, open_path(path))
+    if not opened.cards():
+        raise StepscopeError(
+            f"{path} holds no process, so there is nothing to show. `stepscope report` says why."
+        )
+    other = Opened(baseline, open_path(baseline), prefix="b") if baseline else None
+
+    def data(request: Request) -> Response:
+        if not (handler := _ROUTES.get(request.path_params["name"])):
+            return JSONResponse({"error": "There is no such view."}, 404)
+        answer = handler(Query(opened, other, request.query_params))
+        if isinstance(answer, Download):
+            headers = {"Content-Disposition": f'attachment; filename="{answer.name}"'}
+            return StreamingResponse(answer.chunks(), headers=headers, media_type="text/csv")
+        return Response(_JSON.encode(answer), media_type="application/json")
+
+    def refresh(request: Request) -> Response:
+        nonlocal opened
+        if not opened.run.manifest.finished:
+            opened = Opened(path, open_path(path))
+        return JSONResponse({})
+
+    def refuse(request: Request, error: Exception) -> Response:
+        return JSONResponse({"error": str(error)}, 400)
+
+    mimetypes.add_type("text/javascript", ".js")  # some systems map it to a type that browsers bar
+    return Starlette(
+        routes=[
+            Route("/_data/refresh", refresh, methods=["POST"]),
+            Route("/_data/{name:path}", data),
+            Mount("/", StaticFiles(directory=STATIC, html=True)),
+        ],
+        middleware=[Middleware(Guard, token=token), Middleware(GZipMiddleware, compresslevel=1)],
+        exception_handlers={StepscopeError: refuse},
+    )

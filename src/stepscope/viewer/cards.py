@@ -1,0 +1,80 @@
+"""What the top bar offers, and what every tab needs to know of the chosen card."""
+
+from __future__ import annotations
+
+from stepscope.store.schema import TABLES
+from stepscope.viewer.opened import Card, Opened
+from stepscope.viewer.query import Handler, Query
+
+_MOST_STEPS = 400
+
+
+def list_cards(query: Query) -> object:
+    return {
+        "path": query.opened.path,
+        "is_running": not query.opened.run.manifest.finished,
+        "cards": _cards(query.opened),
+        "baseline_path": query.other and query.other.path,
+        "baselines": _cards(query.other) if query.other else [],
+    }
+
+
+def _cards(opened: Opened) -> list[dict[str, object]]:
+    def describe(card: Card) -> dict[str, object]:
+        process = card.run.process
+        return {
+            "id": card.id,
+            "process": card.number,
+            "device": card.device,
+            "rank": process.rank,
+            "pid": process.pid,
+            "is_worker": process.is_worker,
+            "origin": card.run.distinct_origin,
+        }
+
+    return [describe(card) for card in opened.cards()]
+
+
+def describe_card(query: Query) -> object:
+    card = query.card
+    return {
+        "id": card.id,
+        "device": card.device,
+        "duration_ns": card.duration_ns,
+        "baseline_duration_ns": query.baseline and query.baseline.duration_ns,
+        "is_timed": card.run.process.timed,
+        "source": card.run.process.source,
+        "tables": [table for table in TABLES if card.run.has(table)],
+    }
+
+
+def list_steps(query: Query) -> object:
+    """The steps in view; of very many, every nth."""
+    (start, end), origin = query.window, query.card.origin_ns
+    rows = query.card.run.rows(
+        f"""SELECT step, start_ns - $origin AS start_ns, end_ns - $origin AS end_ns FROM steps
+        WHERE end_ns >= $start AND start_ns <= $end
+        QUALIFY (row_number() OVER (ORDER BY step) - 1) % (count(*) OVER () // {_MOST_STEPS} + 1)
+            = 0 ORDER BY step""",
+        origin=origin,
+        start=origin + start,
+        end=origin + end,
+    )
+    return [row._asdict() for row in rows]
+
+
+def show_stack(query: Query) -> object:
+    """Source lines come from the run's tables. No file is ever read for them."""
+    rows = query.card.run.rows(
+        "SELECT function, file, line, code, is_user FROM stacks WHERE stack = $id ORDER BY depth",
+        id=query.integer("id", -1),
+    )
+    return [row._asdict() for row in rows]
+
+
+ROUTES: dict[str, Handler] = {
+    "cards": list_cards,
+    "card": describe_card,
+    "steps": list_steps,
+    "stack": show_stack,
+}

@@ -1,0 +1,128 @@
+"""What the viewer has open: runs, their cards, and what has been worked out about each."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from stepscope.analysis.diagnosis import Diagnosis, diagnose
+from stepscope.log.errors import StepscopeError
+from stepscope.store.run import Run
+
+T = TypeVar("T")
+
+_MOST_CACHED = 48
+_DEVICE_TABLES = (
+    "pool_totals", "blocks", "device_tasks", "component_totals", "reported_steps",
+    "overflow_calls",
+)  # fmt: skip
+_EXTENTS = {
+    "pool_totals": ("time_ns", "time_ns"),
+    "component_totals": ("time_ns", "time_ns"),
+    "blocks": ("alloc_ns", "greatest(alloc_ns, free_ns, release_ns)"),
+    **dict.fromkeys(
+        ("steps", "operators", "spans", "api_calls", "device_tasks"), ("start_ns", "end_ns")
+    ),
+}
+
+
+class Cache:
+    """Builds each value once, even if several requests ask at the same moment."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entries: OrderedDict[Hashable, tuple[threading.RLock, list[Any]]] = OrderedDict()
+
+    def get(self, key: Hashable, build: Callable[[], T]) -> T:
+        with self._lock:
+            lock, slot = self._entries.setdefault(key, (threading.RLock(), []))
+            self._entries.move_to_end(key)
+            if len(self._entries) > _MOST_CACHED:
+                self._entries.popitem(last=False)
+        with lock:
+            if not slot:
+                slot.append(build())
+            value: T = slot[0]
+            return value
+
+
+@dataclass(frozen=True)
+class Card:
+    """One device of one process. Each request gets its own, as cursors are not thread-safe."""
+
+    opened: Opened
+    id: str
+    number: int
+    device: str | None
+
+    @functools.cached_property
+    def run(self) -> Run:
+        return self.opened.run.only(self.number)
+
+    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
+        return self.opened.cache.get((self.id, key), build)
+
+    @property
+    def origin_ns(self) -> int:
+        """The page counts time from here, which keeps nanoseconds exact in JavaScript."""
+        return self._extent[0]
+
+    @property
+    def duration_ns(self) -> int:
+        return max(self._extent[1] - self._extent[0], 1)
+
+    @functools.cached_property
+    def _extent(self) -> tuple[int, int]:
+        def measure() -> tuple[int, int]:
+            process = self.run.process
+            times = [process.start_ns]
+            for table, (start, end) in _EXTENTS.items():
+                if self.run.has(table):
+                    times += self.run.rows(f"SELECT min({start}), max({end}) FROM {table}")[0]
+            known = [time for time in times if time is not None] or [0]
+            return min(known), max(known)
+
+        return self.opened.cache.get((self.number, "extent"), measure)
+
+
+class Opened:
+    def __init__(self, path: str, run: Run, prefix: str = "") -> None:
+        self.path = path
+        self.run = run
+        self.cache = Cache()
+        self._verdicts = Cache()  # apart, so that browsing many cards never drops them
+        self._places = {
+            f"{prefix}{number}-{device or 'host'}": (number, device)
+            for number, devices in _devices(run).items()
+            for device in devices
+        }
+
+    def __contains__(self, card: str) -> bool:
+        return card in self._places
+
+    def cards(self) -> list[Card]:
+        return [self.card(name) for name in self._places]
+
+    def card(self, name: str) -> Card:
+        if name not in self._places:
+            raise StepscopeError(f"{self.path} has no card {name!r}. Choose one in the top bar.")
+        return Card(self, name, *self._places[name])
+
+    def diagnosis(self) -> Diagnosis:
+        return self._verdicts.get("diagnosis", lambda: diagnose(self.run))
+
+
+def _devices(run: Run) -> dict[int, list[str | None]]:
+    """Accelerators come before the CPU. A process with no device still has a card."""
+    found: dict[int, set[str]] = {number: set() for number in run.numbers}
+    for table in filter(run.has, _DEVICE_TABLES):
+        for row in run.rows(f"SELECT DISTINCT process, device FROM {table} WHERE device NOT NULL"):
+            found[row.process].add(row.device)
+    return {
+        number: [*sorted(devices, key=lambda name: (name == "cpu", len(name), name))] or [None]
+        for number, devices in found.items()
+    }

@@ -1,0 +1,75 @@
+"""One request of the page: its card, its baseline, and checked parameters."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from stepscope.log.errors import StepscopeError
+from stepscope.viewer.opened import Card, Opened
+
+_LARGEST = 2**62
+_MOST_PIXELS = 4096
+
+
+@dataclass(frozen=True)
+class Query:
+    opened: Opened
+    other: Opened | None  # what --baseline names
+    parameters: Mapping[str, str]
+
+    @functools.cached_property
+    def card(self) -> Card:
+        name = self.text("card")
+        return self.opened.card(name) if name else self.opened.cards()[0]
+
+    @functools.cached_property
+    def baseline(self) -> Card | None:
+        if not (name := self.text("base")):
+            return None
+        return (self.other if self.other and name in self.other else self.opened).card(name)
+
+    def text(self, name: str) -> str:
+        return self.parameters.get(name, "")
+
+    def flag(self, name: str) -> bool:
+        return self.text(name) not in ("", "0", "false")
+
+    def choice(self, name: str, choices: Collection[str]) -> str:
+        """The first choice is the default."""
+        value = self.text(name) or next(iter(choices))
+        if value not in choices:
+            raise StepscopeError(f"{name} cannot be {value!r}. Use one of {', '.join(choices)}.")
+        return value
+
+    def number(self, name: str) -> float | None:
+        if not (text := self.text(name)):
+            return None
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not abs(value) < _LARGEST:
+            raise StepscopeError(f"{name} must be a number, not {text!r}.")
+        return value
+
+    def integer(self, name: str, default: int, low: int = -_LARGEST, high: int = _LARGEST) -> int:
+        value = self.number(name)
+        return default if value is None else min(max(round(value), low), high)
+
+    @property
+    def window(self) -> tuple[int, int]:
+        """The zoomed range, inclusive, in nanoseconds from the card's origin."""
+        longest = max(card.duration_ns for card in (self.card, self.baseline) if card)
+        start = self.integer("from", 0, 0, longest)
+        return start, self.integer("to", max(longest, start + 1), start + 1, longest + 1)
+
+    @property
+    def pixels(self) -> int:
+        return self.integer("width", 1000, 16, _MOST_PIXELS)
+
+
+# Returns what JSON can hold, or a `Download`. It runs on a worker thread.
+Handler = Callable[[Query], object]

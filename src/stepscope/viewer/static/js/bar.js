@@ -1,0 +1,50 @@
+// The top bar: tabs, card, baseline, language and theme.
+import { load } from "./data.js";
+import { fill, h, select } from "./dom.js";
+import { go, link } from "./view.js";
+import { language, t } from "./words.js";
+
+export const tabNames = () => ({
+  summary: t("Summary", "概览"),
+  memory: t("Memory", "内存"),
+  blocks: t("Blocks", "内存块"),
+  timeline: t("Timeline", "时间线"),
+  operators: t("Operators", "算子"),
+  overflow: t("Overflow", "溢出"),
+});
+
+function cardName({ rank, device, is_worker, pid, origin }) {
+  const worker = is_worker && t(`worker ${pid}`, `子进程 ${pid}`);
+  return [`rank ${rank}`, device, worker, origin].filter(Boolean).join(" · ");
+}
+
+export function fillBar(opened, view, tab, card) {
+  const tabs = Object.entries(tabNames()).map(([name, text]) =>
+    h("a", { href: link({ tab: name }), "aria-current": name === tab && "page" }, text),
+  );
+  const cards = opened.cards.map((one) => [one.id, cardName(one)]);
+  const baselines = [
+    ...opened.baselines.map((one) => [one.id, `${cardName(one)} · ${opened.baseline_path}`]),
+    ...cards.filter(([id]) => id !== card.id),
+  ];
+  const compares = tab === "memory" && baselines.length > 0;
+  const { base, lang, theme } = view;
+  // What was selected or zoomed on one card means nothing on another.
+  const switchCard = (id) => {
+    const cleared = Object.fromEntries(Object.keys(view).map((key) => [key, null]));
+    go({ ...cleared, tab, card: id, base: base !== id && base, lang, theme, group: view.group });
+  };
+  const refresh = () => load("refresh", {}, { method: "POST" }).then(() => location.reload());
+  const isDark = document.documentElement.dataset.theme === "dark";
+  fill(
+    document.getElementById("bar"),
+    h("span.brand", {}, h("img", { src: "icon.svg", width: 20, alt: "" }), "stepscope"),
+    h("nav", {}, tabs),
+    h("span.path.muted.mono", { title: opened.path }, opened.path),
+    opened.is_running && h("button", { id: "refresh", onclick: refresh }, t("Still running: refresh", "仍在运行：刷新")),
+    select("card", t("Card", "卡序号"), cards, card.id, switchCard, { disabled: compares && !!base }),
+    compares && select("base", t("Baseline", "基线"), [["", t("None", "无")], ...baselines], base ?? "", (id) => go({ base: id, from: null, to: null })),
+    h("button", { id: "language", onclick: () => go({ lang: language() === "zh" ? "en" : "zh" }) }, t("中文", "English")),
+    h("button", { id: "theme", onclick: () => go({ theme: isDark ? "light" : "dark" }) }, isDark ? t("Light", "浅色") : t("Dark", "深色")),
+  );
+}

@@ -1,0 +1,62 @@
+// Labels in English and Chinese, and figures as people read them.
+import { h } from "./dom.js";
+import { currentView } from "./view.js";
+
+export function language() {
+  return (currentView().lang ?? navigator.language).startsWith("zh") ? "zh" : "en";
+}
+
+export const t = (english, chinese) => (language() === "zh" ? chinese : english);
+
+export const MISSING = "–";
+
+export const count = (value) => (value == null ? MISSING : value.toLocaleString("en-US"));
+
+function scaled(value, units) {
+  if (value == null) return MISSING;
+  const [factor, name] = units.findLast(([f]) => Math.abs(value) >= f) ?? units[0];
+  const number = value / factor;
+  const digits = factor === 1 || Math.abs(number) >= 100 ? 0 : Math.abs(number) >= 10 ? 1 : 2;
+  return `${number.toFixed(digits)} ${name}`;
+}
+
+const SIZES = ["B", "KiB", "MiB", "GiB", "TiB"].map((name, power) => [1024 ** power, name]);
+const TIMES = [[1, "ns"], [1e3, "µs"], [1e6, "ms"], [1e9, "s"]];
+
+export const size = (bytes) => scaled(bytes, SIZES);
+export const duration = (ns) => scaled(ns, TIMES);
+export const milliseconds = (ns) => (ns == null ? MISSING : `${(ns / 1e6).toFixed(3)} ms`);
+
+/** A scaled size that shows its exact bytes on hover. */
+export const sizeCell = (bytes) =>
+  h("span", { title: bytes == null ? null : `${count(bytes)} B` }, size(bytes));
+
+/** Round values about `wanted` to the range. With `binary`, they are round in KiB, MiB or GiB. */
+export function ticks(low, high, wanted, { binary = false } = {}) {
+  const rough = Math.max((high - low) / Math.max(wanted, 1), 1);
+  const unit = binary ? 1024 ** Math.floor(Math.log2(rough) / 10) : 1;
+  const power = unit * 10 ** Math.floor(Math.log10(rough / unit));
+  const round = [1, 2, 5, 10].map((m) => m * power).find((step) => step >= rough);
+  const step = binary && round >= 1000 * unit ? 1024 * unit : round;
+  const values = [];
+  for (let value = Math.ceil(low / step) * step; value <= high; value += step) values.push(value);
+  return { values, step };
+}
+
+const OWNERS = {
+  weights: ["blue", "权重"],
+  "gathered weights": ["teal", "聚合的权重"],
+  gradients: ["orange", "梯度"],
+  "optimizer state": ["purple", "优化器状态"],
+  buffers: ["brown", "缓冲区"],
+  activations: ["green", "激活值"],
+  inputs: ["pink", "输入"],
+  temporaries: ["yellow", "临时张量"],
+  other: ["grey", "其他"],
+  unrecorded: ["border", "未记录"],
+};
+
+export const ownerName = (owner) => t(owner, OWNERS[owner]?.[1] ?? owner);
+
+/** The name of the owner's colour in the theme. */
+export const ownerColour = (owner) => OWNERS[owner]?.[0] ?? "grey";

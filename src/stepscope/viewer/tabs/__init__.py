@@ -1,0 +1,1 @@
+"""The data behind each tab of the page."""

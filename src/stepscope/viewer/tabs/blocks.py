@@ -1,0 +1,7 @@
+"""The Blocks tab."""
+
+from __future__ import annotations
+
+from stepscope.viewer.query import Handler
+
+ROUTES: dict[str, Handler] = {}
