@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import gc
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -46,6 +47,7 @@ def show_findings(
     analysis: str | None,
     *,
     as_json: bool = False,
+    html: str | None = None,
     stderr: bool = False,
 ) -> int:
     """Print the report and return the exit status that it calls for."""
@@ -55,7 +57,15 @@ def show_findings(
     _start_lightly()
     from stepscope.analysis.diagnosis import diagnose
 
-    diagnosis = diagnose(open_path(path), asked)
+    if html is not None:
+        from stepscope.viewer import html_report
+
+        html_report.check_target(Path(html))  # first, so that a bad name costs no long import
+    run = open_path(path)
+    diagnosis = diagnose(run, asked)
+    if html is not None:
+        html_report.write_report(Path(html), path, run, diagnosis)
+        click.echo(f"Wrote {html}", err=True)
     if as_json:
         from stepscope.report.as_json import render_json
 

@@ -15,11 +15,14 @@ from stepscope.log.options import split_list
 @click.command()
 @click.argument("path")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+@click.option("--html", metavar="FILE", help="Also write the summary and its charts as one file.")
 @analysis_option
 @fail_on_option
-def report(path: str, as_json: bool, analysis: str | None, fail_on: str | None) -> None:
+def report(
+    path: str, as_json: bool, html: str | None, analysis: str | None, fail_on: str | None
+) -> None:
     """Print the findings of a run, a profile, a trace or a memory snapshot."""
-    sys.exit(show_findings(path, fail_on, analysis, as_json=as_json))
+    sys.exit(show_findings(path, fail_on, analysis, as_json=as_json, html=html))
 
 
 @click.command()

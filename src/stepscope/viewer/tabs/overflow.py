@@ -1,7 +1,138 @@
-"""The Overflow tab."""
+"""The Overflow tab: origins in order of execution, each one's spread, and any call's tensors."""
 
 from __future__ import annotations
 
-from stepscope.viewer.query import Handler
+import itertools
+from dataclasses import asdict
 
-ROUTES: dict[str, Handler] = {}
+from stepscope.analysis.overflow.calls import Call, Overflow, read_calls
+from stepscope.analysis.overflow.finding import finding_of
+from stepscope.analysis.overflow.followed import followed_overflows
+from stepscope.analysis.overflow.inferred import inferred_overflows
+from stepscope.analysis.overflow.places import module_of, place_of
+from stepscope.analysis.sites import line_of
+from stepscope.viewer.opened import Card
+from stepscope.viewer.paging import table_reply
+from stepscope.viewer.query import Handler, Query
+from stepscope.viewer.tabs.summary.findings import detail_list
+
+_MOST_ORIGINS, _MOST_HOPS, _MOST_HARMS, _MOST_TENSORS = 50, 24, 6, 100
+_SHOWN_IN_FULL = ("took", "gave", "path", "then", "harm")
+
+
+def _overflows(card: Card) -> tuple[list[Overflow], list[str]]:
+    def find() -> tuple[list[Overflow], list[str]]:
+        followed, inferred = followed_overflows(card.run), inferred_overflows(card.run)
+        overflows = sorted(followed[0] + inferred[0], key=lambda one: one.origin.call)
+        return overflows, followed[1] + inferred[1]
+
+    return card.opened.cache.get((card.number, "overflows"), find)
+
+
+def list_origins(query: Query) -> object:
+    card = query.card
+    overflows, notes = _overflows(card)
+    origins = [_brief(card, one.origin) | {"steps": one.steps} for one in overflows[:_MOST_ORIGINS]]
+    first = card.run.value("SELECT min(call) FROM overflow_calls")
+    return {"origins": origins, "total": len(overflows), "notes": notes, "first_call": first}
+
+
+def _brief(card: Card, call: Call) -> dict[str, object]:
+    line = place_of(card.run, call).line
+    return {
+        "call": call.call,
+        "title": call.title,
+        "node": call.node,
+        "phase": call.phase,
+        "gave": sorted(call.gave),
+        "saturated": call.saturated,
+        "place": line.file and line.place,
+    }
+
+
+def show_call(query: Query) -> object:
+    """One call, and the story of the overflow that it belongs to, if any."""
+    card, number = query.card, query.integer("call", -1)
+    call = next(iter(read_calls(card.run, "call = $call", call=number)), None)
+    if call is None:
+        return None
+    overflows, _ = _overflows(card)
+    own = next(
+        (o for o in overflows if any(one.call == number for one in [o.origin, *o.path])), None
+    )
+    tensors = sorted(call.inputs + call.outputs, key=lambda tensor: not tensor.specials)
+    shown = set(tensors[:_MOST_TENSORS])
+    return _brief(card, call) | {
+        "module": module_of(card.run, call),
+        "device": call.device,
+        "step": call.step,
+        "stack": call.stack,
+        "forward_stack": call.forward_stack,
+        "tensors": [
+            asdict(tensor) | {"specials": sorted(tensor.specials), "elements": tensor.elements}
+            for tensor in call.inputs + call.outputs
+            if tensor in shown
+        ][:_MOST_TENSORS],
+        "tensor_count": len(tensors),
+        "story": own and card.cached(("story", own.origin.call), lambda: _story(card, own)),
+    }
+
+
+def _story(card: Card, overflow: Overflow) -> dict[str, object]:
+    finding = finding_of(card.run, overflow)
+    details = {key: text for key, text in finding.details.items() if key not in _SHOWN_IN_FULL}
+    alike = itertools.groupby(overflow.path, lambda c: (c.operator, c.node, c.phase, c.gave))
+    hops = [list(calls) for _, calls in alike]
+    half = _MOST_HOPS // 2
+    head, tail = hops[:half], hops[half:][-half:]
+
+    def chain(part: list[list[Call]]) -> list[dict[str, object]]:
+        return [_brief(card, calls[0]) | {"times": len(calls)} for calls in part]
+
+    # One of each kind first, so that many gradients do not hide the parameter.
+    kinds = [harm.reached for harm in overflow.harms]
+    order = sorted(range(len(kinds)), key=lambda index: kinds.index(kinds[index]) != index)
+    harms = [overflow.harms[index] for index in sorted(order[:_MOST_HARMS])]
+    return {
+        "origin": _brief(card, overflow.origin),
+        "summary": finding.summary,
+        "details": detail_list(details, card.opened.path),
+        "is_followed": overflow.is_followed,
+        "head": chain(head),
+        "skipped": len(overflow.path) - sum(map(len, head + tail)),
+        "tail": chain(tail),
+        "harms": [
+            {"reached": harm.reached, "target": harm.target, "place": line.file and line.place}
+            for harm in harms
+            for line in [line_of(card.run, harm.stack)]
+        ],
+        "harm_count": len(overflow.harms),
+    }
+
+
+def _specials(side: str) -> str:
+    names = {"has_nan": "NaN", "has_pos_inf": "+inf", "has_neg_inf": "-inf"}
+    parts = (f"if(bool_or({flag} AND {side}), '{name}', NULL)" for flag, name in names.items())
+    known = f"bool_or({side} AND (has_nan NOT NULL OR min NOT NULL))"
+    return f"coalesce(nullif(concat_ws(' ', {', '.join(parts)}), ''), if({known}, 'finite', NULL))"
+
+
+def list_calls(query: Query) -> object:
+    sql = f"""SELECT call, coalesce(name, operator) AS name, phase, node, took, gave,
+            if(file IS NULL, NULL, concat(file, ':', line)) AS place
+        FROM overflow_calls c LEFT JOIN (
+            SELECT call, {_specials("NOT is_output")} AS took, {_specials("is_output")} AS gave
+            FROM overflow_tensors GROUP BY call
+        ) USING (call) LEFT JOIN sites s ON s.stack = coalesce(forward_stack, c.stack)"""
+    columns = {
+        "call": "Order", "name": "Call", "phase": "Phase", "node": "Node", "took": "Took",
+        "gave": "Gave", "place": "Line",
+    }  # fmt: skip
+    return table_reply(query, query.card.run, sql, name="overflow", columns=columns, order="call")
+
+
+ROUTES: dict[str, Handler] = {
+    "overflow/origins": list_origins,
+    "overflow/call": show_call,
+    "overflow/calls": list_calls,
+}

@@ -1,3 +1,90 @@
-export function mount() {
-  return async () => {};
+// The Overflow tab: where a NaN or an infinity was made, how it spread, and what it harmed.
+import { loader } from "../data.js";
+import { empty, fill, h } from "../dom.js";
+import { Table } from "../table.js";
+import { go, link } from "../view.js";
+import { count, MISSING, t } from "../words.js";
+import { callDetails, phaseName, specials, tensorTable } from "./overflow/call.js";
+import { story } from "./overflow/story.js";
+
+export function mount(root, { card }) {
+  if (!card.tables.includes("overflow_calls")) {
+    const text = t(
+      "No NaN or infinity was recorded on this card. To look for them, open an msprobe dump, or record with:",
+      "此卡未记录到 NaN 或无穷值。请打开 msprobe 的 dump，或这样记录：",
+    );
+    fill(root, empty(text, "stepscope run --overflow python train.py"));
+    return async () => {};
+  }
+  const [loadOrigins, loadCall] = [loader(), loader()];
+  const table = new Table({ name: "calls", onClick: ({ call }) => go({ call }) });
+  const origins = h(".panel", { id: "origins" });
+  const details = h(".panel.grow", { id: "call" });
+  const told = h(".panel", { id: "story" });
+  const tensors = h(".panel", { id: "tensors" });
+  const heading = h("h2", {}, t("Every recorded call, in order", "所有记录的调用（按执行顺序）"));
+  const calls = h(".panel.rows.calls", {}, heading, table.element);
+  const centre = h(".rows.grow", {}, told, tensors, calls);
+  fill(root, h(".columns.overflow", {}, h(".rows.side", {}, origins, details), centre));
+  let latest;
+
+  return async (view) => {
+    latest = view;
+    const [list] = await Promise.all([
+      loadOrigins("overflow/origins"),
+      table.update(view, "overflow/calls", {}, columns()),
+    ]);
+    const first = list.origins[0]?.call ?? list.first_call;
+    const wanted = /^\d{1,15}$/.test(view.call) ? view.call : first;
+    const call =
+      (await loadCall("overflow/call", { call: wanted })) ??
+      (await loadCall("overflow/call", { call: first }));
+    const facts = await callDetails(call);
+    if (view !== latest) return;
+    fill(origins, originList(list, call.story?.origin.call));
+    fill(told, call.story && story(call.story, call.call)).hidden = !call.story;
+    fill(tensors, tensorTable(call));
+    fill(details, facts);
+    for (const row of table.element.querySelectorAll("tbody tr")) {
+      row.classList.toggle("chosen", row.cells[0].textContent === String(call.call));
+    }
+  };
+}
+
+function originList({ origins, total, notes }, chosen) {
+  const items = origins.map((origin) => {
+    const steps = origin.steps && [...new Set(origin.steps)].join("-");
+    const where = [steps && t(`step ${steps}`, `第 ${steps} 步`), phaseName(origin.phase), origin.place];
+    return h(
+      "a.origin",
+      { href: link({ call: origin.call }), "aria-current": origin.call === chosen && "true" },
+      h("b", {}, origin.title),
+      specials(origin.gave, origin.saturated),
+      h(".muted", {}, where.filter(Boolean).join(" · ")),
+    );
+  });
+  const more = count(total - origins.length);
+  return [
+    h("h2", {}, t("Origins, earliest first", "源头（按先后顺序）")),
+    items,
+    total > origins.length && h("p.muted", {}, t(`and ${more} later ones`, `另有 ${more} 个`)),
+    !total && h("p.muted", {}, t("None that did harm.", "没有造成危害的源头。")),
+    notes.map((note) => h("p.note", {}, h("span", {}, t("note", "说明")), note)),
+  ];
+}
+
+function columns() {
+  const cell = (text) => {
+    if (text && text !== "finite") return specials(text.split(" "));
+    return h("span.muted", {}, text ? t("finite", "有限") : MISSING);
+  };
+  return [
+    { key: "call", label: t("Order", "顺序"), numeric: true, cell: String },
+    { key: "name", label: t("Call", "调用") },
+    { key: "phase", label: t("Phase", "阶段"), cell: (phase) => phaseName(phase) ?? MISSING },
+    { key: "node", label: t("Node", "反向节点") },
+    { key: "took", label: t("Took", "输入含"), cell },
+    { key: "gave", label: t("Gave", "输出含"), cell },
+    { key: "place", label: t("Line", "代码行") },
+  ];
 }

@@ -1,3 +1,16 @@
-export function mount() {
-  return async () => {};
+// The Summary tab. The server lays it out, as it does for the one-file report.
+import { loader } from "../data.js";
+import { empty, fill } from "../dom.js";
+import { build } from "../markup.js";
+import { language, t } from "../words.js";
+
+export function mount(root) {
+  const load = loader();
+  const waiting = empty(t("Looking for findings…", "正在分析…"));
+  fill(root, waiting);
+  return async () => {
+    const page = await load("summary/page", { lang: language() });
+    // By now the user may have gone to another tab.
+    if (waiting.isConnected) fill(root, build(page));
+  };
 }

@@ -1,0 +1,83 @@
+"""The summary as one file, with no script and no request."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from stepscope.analysis.diagnosis import Diagnosis
+from stepscope.log.errors import StepscopeError
+from stepscope.store.run import Run
+from stepscope.viewer.markup import h, to_html, translator
+from stepscope.viewer.opened import Card, Opened
+from stepscope.viewer.tabs.summary.page import summary_of
+from stepscope.viewer.tabs.summary.subject import Subject
+
+_STYLES = [Path(__file__).with_name("static") / "css" / name for name in (
+    "theme.css", "page.css", "summary.css",
+)]  # fmt: skip
+# The mark by which an earlier report is known, and so may be replaced.
+_START = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="generator" content="stepscope report">
+"""
+_HEAD = """<meta http-equiv="Content-Security-Policy"
+ content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
+<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">
+"""
+
+
+def check_target(target: Path) -> None:
+    try:
+        if not target.parent.is_dir():
+            raise StepscopeError(f"there is no folder {target.parent}. Make it, or change --html.")
+        if os.path.lexists(target) and not _is_report(target):
+            raise StepscopeError(
+                f"{target} already exists, and is not a stepscope report. "
+                "Give --html another name, or remove it first."
+            )
+    except OSError as error:
+        raise _cannot_write(target, error) from None
+
+
+def write_report(target: Path, path: str, run: Run, diagnosis: Diagnosis) -> None:
+    text = _render(Opened(path, run), diagnosis)
+    check_target(target)
+    real = target.resolve()  # a link to a report stays a link
+    draft = real.with_name(f".stepscope-{os.getpid()}.part")
+    try:
+        try:
+            draft.write_bytes(text.encode(errors="replace"))
+            draft.replace(real)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise _cannot_write(target, error) from None
+
+
+def _is_report(target: Path) -> bool:
+    if not target.is_file():
+        return False
+    with target.open("rb") as file:
+        return file.read(len(_START)) == _START.encode()
+
+
+def _cannot_write(target: Path, error: OSError) -> StepscopeError:
+    return StepscopeError(f"cannot write {target}: {error.strerror or error}. Change --html.")
+
+
+def _render(opened: Opened, diagnosis: Diagnosis) -> str:
+    def weight(card: Card) -> tuple[bool, bool, int]:
+        process = diagnosis.processes[card.number]
+        peak = process.peak_bytes.get(card.device or "", 0)
+        return card.device not in ("cpu", None), not process.is_worker, peak
+
+    if not (cards := opened.cards()):
+        raise StepscopeError(f"{opened.path} holds no process. Leave out --html to see why.")
+    subject = Subject(max(cards, key=weight), diagnosis, translator("en"), is_file=True)
+    heading = h("h1", "stepscope ", h("span.muted.mono", opened.path))
+    styles = "".join(file.read_text(encoding="utf-8") for file in _STYLES)
+    return (
+        f"{_START}{_HEAD}{to_html(h('title', opened.path, ' · stepscope'))}\n"
+        f"<style>\n{styles}</style></head>\n"
+        f"{to_html(h('body.report', heading, summary_of(subject)))}</html>\n"
+    )

@@ -1,0 +1,17 @@
+"""The Summary tab. Its markup is built here, so that the one-file report shows the same."""
+
+from __future__ import annotations
+
+from stepscope.viewer.markup import translator
+from stepscope.viewer.query import Handler, Query
+from stepscope.viewer.tabs.summary.page import summary_of
+from stepscope.viewer.tabs.summary.subject import Subject
+
+
+def show_summary(query: Query) -> object:
+    language = query.choice("lang", ("en", "zh"))
+    subject = Subject(query.card, query.opened.diagnosis(), translator(language))
+    return query.card.cached(("summary", language), lambda: summary_of(subject))
+
+
+ROUTES: dict[str, Handler] = {"summary/page": show_summary}

@@ -1,0 +1,88 @@
+"""Small SVG charts. Positions are percentages, so they fill any box without a script."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from stepscope.viewer.markup import Element, View, h
+
+_MOST_LABELS = 12
+_WIDEST_BAR = 9.0  # per cent
+
+
+@dataclass(frozen=True)
+class Bar:
+    label: str  # on the axis
+    title: str  # on hover
+    parts: Sequence[int]  # stacked, the lowest first
+    view: View | None = None
+
+
+def swatch(colour: str, title: str | None = None) -> Element:
+    return h(f"span.swatch.{colour}", title=title)
+
+
+def legend(series: Sequence[tuple[str, str]]) -> list[Element]:
+    return [h("span.key", swatch(colour), name) for colour, name in series]
+
+
+def share_bar(parts: Sequence[tuple[str, str, int]]) -> Element:
+    """Each part is a colour, a name and an amount."""
+    total, start, pieces = sum(max(part[2], 0) for part in parts) or 1, 0.0, []
+    for colour, name, amount in parts:
+        width = max(amount, 0) / total * 100
+        box = {"x": _at(start), "width": _at(width), "height": "100%"}
+        pieces.append(h(f"rect.{colour}", h("title", name), view=None, **box))
+        start += width
+    return h("svg.shares", pieces)
+
+
+def bar_chart(
+    name: str,
+    bars: Sequence[Bar],
+    colours: Sequence[str],
+    words: Callable[[int], str],
+    *,
+    base: int = 1000,
+) -> Element:
+    """Stacked bars from zero. The axis has round values in units that are `base` apart."""
+    tallest = max(1, *(sum(bar.parts) for bar in bars))
+    tick, top = _tick(tallest / 5, base), tallest * 1.04
+    marks: list[Element] = []
+    for value in range(0, int(top) + 1, tick):
+        y = _at(100 - value / top * 100)
+        label = h("text.y", _trimmed(words(value)) if value else "0", x=-8, y=y)
+        marks += [h("line", x1=0, x2="100%", y1=y, y2=y), label]
+    slot, every = 100 / len(bars), math.ceil(len(bars) / _MOST_LABELS)
+    width = min(slot * 0.78, _WIDEST_BAR)
+    for index, bar in enumerate(bars):
+        middle, level = (index + 0.5) * slot, 100.0
+        pieces = [h("rect.hit", x=_at(index * slot), width=_at(slot), height="100%")]
+        for colour, part in zip(colours, bar.parts, strict=True):
+            if part > 0:
+                height, x = part / top * 100, _at(middle - width / 2)
+                level -= height
+                pieces.append(
+                    h(f"rect.{colour}", x=x, y=_at(level), width=_at(width), height=_at(height))
+                )
+        marks.append(h("g.bar", h("title", bar.title), pieces, view=bar.view))
+        if index % every == 0:
+            marks.append(h("text.x", bar.label, x=_at(middle), y="100%", dy=15))
+    return h(".chart", h("svg", marks, role="img", aria_label=name))
+
+
+def _tick(rough: float, base: int) -> int:
+    unit: int = base ** int(math.log(max(rough, 1), base))
+    steps = (1, 2, 5, 10, 20, 50, 100, 200, 500)
+    return next((step * unit for step in steps if step * unit >= rough), base * unit)
+
+
+def _trimmed(figure: str) -> str:
+    number, space, unit = figure.partition(" ")
+    return (number.rstrip("0").rstrip(".") if "." in number else number) + space + unit
+
+
+def _at(percent: float) -> str:
+    return f"{percent:.2f}%"

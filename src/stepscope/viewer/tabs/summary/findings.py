@@ -1,0 +1,76 @@
+"""The findings and the notes, in the terminal's words."""
+
+from __future__ import annotations
+
+import re
+import shlex
+
+from stepscope.analysis.findings import Finding
+from stepscope.viewer.markup import Element, Translate, h, panel
+from stepscope.viewer.tabs.summary.proofs import proofs_of
+from stepscope.viewer.tabs.summary.subject import Subject
+
+_MOST_FINDINGS, _MOST_OPEN, _MOST_NOTES = 30, 2, 30
+_KINDS = {
+    "leak": "泄漏", "oom": "内存不足", "waste": "低效内存", "corruption": "内存踩踏",
+    "overflow": "溢出", "bottleneck": "瓶颈", "straggler": "慢卡", "hang": "卡死",
+}  # fmt: skip
+_PLACE_AND_CODE = re.compile(r"(\S+:\d+)   (.+)")
+
+
+def kind_name(t: Translate, kind: str) -> str:
+    return t(kind, _KINDS.get(kind, kind))
+
+
+def findings_panel(subject: Subject) -> Element:
+    t, findings, notes = subject.t, subject.diagnosis.findings, subject.diagnosis.notes
+
+    def more(number: int) -> Element | None:
+        text = t(
+            f"and {number:,} more; stepscope report --json lists them all",
+            f"另有 {number:,} 条, 见 stepscope report --json",
+        )
+        return h("p.muted.more", text) if number > 0 else None
+
+    is_short = len(findings) <= _MOST_OPEN
+    all_clear = h("p.clear", h("span.badge", "OK"), t("No findings.", "未发现问题。"))
+    return panel(
+        "findings",
+        t("Findings", "发现"),
+        [
+            _finding(subject, finding, is_open=is_short or index == 0)
+            for index, finding in enumerate(findings[:_MOST_FINDINGS])
+        ]
+        or all_clear,
+        more(len(findings) - _MOST_FINDINGS),
+        [h("p.note", h("span", t("note", "说明")), note) for note in notes[:_MOST_NOTES]],
+        more(len(notes) - _MOST_NOTES),
+    )
+
+
+def _finding(subject: Subject, finding: Finding, *, is_open: bool) -> Element:
+    has_ranks = len({process.rank for process in subject.diagnosis.processes}) > 1
+    rank = f"rank {finding.rank}: " if has_ranks and finding.rank is not None else ""
+    place = finding.file and finding.file + (f":{finding.line}" if finding.line else "")
+    proofs = [] if subject.is_file else proofs_of(subject, finding)
+    headline = h(
+        "summary",
+        h("span.badge", kind_name(subject.t, finding.kind)),
+        h("span.what", h("b", rank + finding.summary), " ", place and h("code.place", place)),
+        [subject.link(text, view) for text, view in proofs],
+    )
+    details = detail_list(finding.details, subject.card.opened.path)
+    return h("details.finding", headline, details, open=is_open, data_kind=finding.kind)
+
+
+def detail_list(details: dict[str, str], path: str) -> Element:
+    def line(text: str) -> Element:
+        if match := _PLACE_AND_CODE.fullmatch(text):
+            return h("", h("code.place", match[1]), "   ", h("code", match[2]))
+        return h("", text.replace("stepscope replay PATH", f"stepscope replay {shlex.quote(path)}"))
+
+    rows = [
+        [h("dt", label), h("dd.fix" if label == "fix" else "dd", map(line, text.split("\n")))]
+        for label, text in details.items()
+    ]
+    return h("dl.details", rows)

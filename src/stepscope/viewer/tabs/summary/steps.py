@@ -1,0 +1,159 @@
+"""Memory and time per step. Of many steps a bar stands for several, and shows their worst."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from stepscope.log.units import format_size, format_time
+from stepscope.store.schema import FRAMEWORK_POOL
+from stepscope.viewer.markup import Element, Translate, h, panel
+from stepscope.viewer.opened import Card
+from stepscope.viewer.tabs.summary.charts import Bar, bar_chart, legend
+from stepscope.viewer.tabs.summary.subject import Subject, view_of
+
+_MOST_BARS = 120
+_FEWEST_STEPS = 3
+
+Group = tuple[int, int, int, int, int, int]  # first, last, steps, start_ns, end_ns, slowest_ns
+
+
+def _groups(card: Card) -> list[Group]:
+    return card.run.rows(
+        f"""SELECT min(step), max(step), count(*), min(start_ns), max(end_ns),
+            max(end_ns - start_ns)
+        FROM (
+            SELECT *, (row_number() OVER (ORDER BY step) - 1)
+                // ((count(*) OVER () - 1) // {_MOST_BARS} + 1) AS bar
+            FROM steps WHERE start_ns <= end_ns
+        ) GROUP BY bar ORDER BY bar"""
+    )
+
+
+def _name(t: Translate, first: int | None, last: int | None) -> str:
+    if first is None:
+        return t("the whole recording", "整个记录")
+    if first == last:
+        return t(f"step {first}", f"第 {first} 步")
+    return t(f"steps {first}-{last}", f"第 {first}-{last} 步")
+
+
+def _merged(t: Translate, steps: int) -> Element | None:
+    text = t(f"a bar is the worst of {steps:,} steps", f"每柱取 {steps:,} 步中的最大值")
+    return h("span.key.merged", text) if steps > 1 else None
+
+
+def memory_panel(subject: Subject) -> Element | None:
+    t, card = subject.t, subject.card
+    if card.device not in subject.process.peak_bytes:
+        return None
+    if by_step := len(groups := _groups(card)) >= _FEWEST_STEPS:
+        title = t("Memory per step", "每步内存")
+        spans = [group[3:5] for group in groups]
+        labels, names = [str(g[0]) for g in groups], [_name(t, *g[:2]) for g in groups]
+        series = [("blue", t("held at its end", "步末占用")), ("pale", t("its peak", "步内峰值"))]
+    else:
+        title = t("Memory over time", "内存随时间变化")
+        count = min(_MOST_BARS, card.duration_ns)
+        edges = [card.duration_ns * index // count for index in range(count + 1)]
+        spans = [
+            (card.origin_ns + edges[i], card.origin_ns + edges[i + 1] - (i < count - 1))
+            for i in range(count)
+        ]
+        word = format_time if card.run.process.timed else lambda events: f"#{events:,}"
+        labels = names = [word(edge) for edge in edges[:-1]]
+        series = [("blue", t("held", "占用")), ("pale", t("peak in between", "区间峰值"))]
+    bars = [
+        Bar(
+            label,
+            f"{name}\n{series[1][1]}: {format_size(peak)}\n{series[0][1]}: {format_size(held)}",
+            (held, peak - held),
+            view_of(card, "memory", span),
+        )
+        for label, name, span, (peak, held) in zip(
+            labels, names, spans, _levels(card, spans), strict=True
+        )
+    ]
+    chart = bar_chart(title, bars, ["blue", "pale"], format_size, base=1024)
+    merged = _merged(t, groups[0][2]) if by_step else None
+    return panel("step-memory", title, chart, aside=[merged, legend(series)])
+
+
+def _levels(card: Card, spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The most that was allocated in each span, and what was at its end."""
+    starts, ends = np.array(spans, np.int64).T
+    # A span's end may be the next one's start; an event at that moment counts for the earlier.
+    card.run.register("bars", {"bar": np.arange(len(spans)), "began": starts, "ended": ends})
+    rows = card.run.rows(
+        """SELECT bar, time_ns >= began AS is_inside, max(allocated_bytes) AS most,
+            arg_max(allocated_bytes, (time_ns, position)) AS last
+        FROM (
+            SELECT time_ns, allocated_bytes, row_number() OVER () AS position FROM pool_totals
+            WHERE pool = $pool AND device = $device AND allocated_bytes NOT NULL
+        ) ASOF JOIN bars ON time_ns <= ended GROUP BY ALL""",
+        pool=FRAMEWORK_POOL,
+        device=card.device,
+    )
+    found = {(row.bar, row.is_inside): (row.most, row.last) for row in rows}
+    levels, held = [], 0
+    for bar in range(len(spans)):
+        _, before = found.get((bar, False), (0, held))
+        most, held = found.get((bar, True), (0, before))
+        levels.append((max(most, before), held))
+    return levels
+
+
+def time_panel(subject: Subject) -> Element | None:
+    t, card = subject.t, subject.card
+    groups = _groups(card) if card.run.process.timed else []
+    if sum(group[2] for group in groups) <= max(len(subject.profiled_steps), 1):
+        return None
+    bars = [
+        Bar(
+            str(first),
+            f"{_name(t, first, last)}\n{format_time(slowest)}",
+            (slowest,),
+            view_of(card, "timeline", (start, end)),
+        )
+        for first, last, _, start, end, slowest in groups
+    ]
+    title = t("Time per step", "每步耗时")
+    chart = bar_chart(title, bars, ["teal"], format_time)
+    series = [("teal", t("on the host, while being recorded", "主机侧, 含记录开销"))]
+    return panel("step-time", title, chart, aside=[_merged(t, groups[0][2]), legend(series)])
+
+
+def time_series(t: Translate) -> list[tuple[str, str]]:
+    return [
+        ("blue", t("computing", "计算")),
+        ("orange", t("communication not hidden by it", "未被掩盖的通信")),
+        ("grey", t("idle", "空闲")),
+    ]
+
+
+def profile_panel(subject: Subject) -> Element | None:
+    t, card, steps = subject.t, subject.card, subject.profiled_steps
+    if not steps:
+        return None
+    source = "timed_steps" if card.run.has("timed_steps") else "steps"
+    rows = card.run.rows(f"SELECT step, start_ns, end_ns FROM {source} WHERE start_ns <= end_ns")
+    spans = {step: (start, end) for step, start, end in rows}
+    series, each, bars = time_series(t), math.ceil(len(steps) / _MOST_BARS), []
+    for index in range(0, len(steps), each):
+        step = max(
+            steps[index : index + each],
+            key=lambda one: one.computing_ns + one.not_overlapped_ns + one.free_ns,
+        )
+        parts = step.computing_ns, step.not_overlapped_ns, step.free_ns
+        name = _name(t, step.step, step.step)
+        lines = [
+            f"{label}: {format_time(ns)}" for (_, label), ns in zip(series, parts, strict=True)
+        ]
+        view = view_of(card, "timeline", spans.get(step.step))
+        label = name if len(steps) < _FEWEST_STEPS else str(step.step)
+        bars.append(Bar(label, "\n".join([name, *lines]), parts, view))
+    title = t("Time per profiled step", "每步耗时构成")
+    chart = bar_chart(title, bars, [colour for colour, _ in series], format_time)
+    return panel("step-split", title, chart, aside=[_merged(t, each), legend(series)])

@@ -1,0 +1,41 @@
+"""What a summary is about: all findings of a run, and the figures of one card."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from stepscope.analysis.diagnosis import Diagnosis, ProcessSummary
+from stepscope.analysis.memory.peak import Peak
+from stepscope.analysis.timing.steps import StepTime
+from stepscope.viewer.markup import Element, Translate, View, h
+from stepscope.viewer.opened import Card
+
+
+@dataclass(frozen=True)
+class Subject:
+    card: Card
+    diagnosis: Diagnosis
+    t: Translate
+    is_file: bool = False
+
+    @property
+    def process(self) -> ProcessSummary:
+        return self.diagnosis.processes[self.card.number]
+
+    @property
+    def peak(self) -> Peak | None:
+        return next((peak for peak in self.process.peaks if peak.device == self.card.device), None)
+
+    @property
+    def profiled_steps(self) -> list[StepTime]:
+        steps = self.process.timing.steps if self.process.timing else []
+        return [step for step in steps if step.device in (self.card.device, None)]
+
+    def link(self, text: str, view: View) -> Element | None:
+        return None if self.is_file else h("a.proof", f"{text} →", view=view)
+
+
+def view_of(card: Card, tab: str, span: tuple[int, int] | None = None, **keys: object) -> View:
+    """`span` is in the recording's own times. Without one, any earlier zoom is undone."""
+    start, end = [time - card.origin_ns for time in span] if span else (None, None)
+    return {"tab": tab, "card": card.id, "base": None, "from": start, "to": end, **keys}

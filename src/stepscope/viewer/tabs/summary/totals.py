@@ -1,0 +1,105 @@
+"""The summary's short tables: the ranks, and the busiest kernels and operators."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from stepscope.analysis.diagnosis import ProcessSummary
+from stepscope.log.units import format_time
+from stepscope.viewer.markup import MISSING, Element, h, panel, size, table
+from stepscope.viewer.opened import Card
+from stepscope.viewer.tabs.summary.charts import share_bar
+from stepscope.viewer.tabs.summary.steps import time_series
+from stepscope.viewer.tabs.summary.subject import Subject, view_of
+
+_MOST_RANKS, _MOST_NAMES = 16, 6
+
+
+def ranks_panel(subject: Subject) -> Element | None:
+    t, processes = subject.t, subject.diagnosis.processes
+    # Each process's first card, or the one that is shown.
+    first = {card.number: card for card in [subject.card, *subject.card.opened.cards()][::-1]}
+    cards = [first[n] for n in sorted(first) if not processes[n].is_worker]
+    if len(cards) < 2:
+        return None
+    found = Counter((finding.rank, finding.pid) for finding in subject.diagnosis.findings)
+    ranks = Counter(processes[card.number].rank for card in cards)
+    splits = {card.id: _mean_step(processes[card.number], card) for card in cards}
+
+    def peak(card: Card) -> int | None:
+        return processes[card.number].peak_bytes.get(card.device or "")
+
+    def findings(card: Card) -> int | None:
+        process = processes[card.number]
+        is_ambiguous = process.pid is None and ranks[process.rank] > 1
+        return None if is_ambiguous else found[process.rank, process.pid]
+
+    def row(card: Card) -> list[object]:
+        process, split = processes[card.number], splits[card.id]
+        origin = process.origin if ranks[process.rank] > 1 else None
+        name = " · ".join(filter(None, [str(process.rank), card.device, origin]))
+        tag = "b" if card.id == subject.card.id else "span" if subject.is_file else "a"
+        parts = [(*one, ns) for one, ns in zip(time_series(t), split or (0, 0, 0), strict=True)]
+        return [
+            h(tag, name, title=name, view=view_of(card, "summary") if tag == "a" else None),
+            f"{process.steps:,}",
+            size(peak(card)),
+            [share_bar(parts), format_time(sum(split))] if split else MISSING,
+            MISSING if findings(card) is None else findings(card),
+        ]
+
+    def weight(card: Card) -> tuple[int, ...]:
+        return findings(card) or 0, peak(card) or 0, (splits[card.id] or (0,))[0]
+
+    shown = sorted(sorted(cards, key=weight, reverse=True)[:_MOST_RANKS], key=lambda c: c.number)
+    columns = ["Rank", t(">Steps", ">步数"), t(">Peak", ">峰值")]
+    columns += [t(">Mean step", ">平均每步"), t(">Findings", ">发现")]
+    rows = [row(card) for card in shown]
+    used = [index for index in range(len(columns)) if any(r[index] != MISSING for r in rows)]
+    some = len(shown) < len(cards) and t(
+        f"{len(shown)} of {len(cards):,}: most findings, then highest peak",
+        f"{len(cards):,} 个中的 {len(shown)} 个: 按发现数和峰值选取",
+    )
+    body = table([columns[index] for index in used], ([r[i] for i in used] for r in rows))
+    return panel("ranks", t("Ranks", "各 Rank"), body, aside=some)
+
+
+def _mean_step(process: ProcessSummary, card: Card) -> tuple[int, ...] | None:
+    steps = process.timing.steps if process.timing else []
+    parts = [
+        (step.computing_ns, step.not_overlapped_ns, step.free_ns)
+        for step in steps
+        if step.device in (card.device, None)
+    ]
+    return tuple(sum(column) // len(parts) for column in zip(*parts, strict=True)) or None
+
+
+def busiest_panels(subject: Subject) -> list[Element | None]:
+    t, card, timing = subject.t, subject.card, subject.process.timing
+    if timing is None:
+        return []
+
+    def busiest(
+        key: str, title: str, time: str, rows: list[tuple[str, int, int]]
+    ) -> Element | None:
+        if not (total := sum(row[2] for row in rows)):
+            return None
+        cells = [
+            [h("span", name, title=name), f"{calls:,}", format_time(ns), f"{ns / total:.1%}"]
+            for name, calls, ns in rows[:_MOST_NAMES]
+        ]
+        columns = [t("Name", "名称"), t(">Calls", ">次数"), f">{time}", t(">Share", ">占比")]
+        everything = subject.link(t("All", "全部"), view_of(card, "operators"))
+        return panel(key, title, table(columns, cells), aside=everything)
+
+    kernels = [
+        (one.name, one.calls, one.total_ns)
+        for one in timing.kernels
+        if one.device != "cpu" and one.device in (card.device, None)
+    ]
+    operators = [(one.name, one.calls, one.self_ns or 0) for one in timing.operators]
+    own_time = t("Own host time", "主机自身耗时")
+    return [
+        busiest("top-kernels", t("Top kernels", "最耗时的核函数"), t("Total", "总耗时"), kernels),
+        busiest("top-operators", t("Top operators", "最耗时的算子"), own_time, operators),
+    ]
