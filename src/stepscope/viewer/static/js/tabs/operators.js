@@ -1,3 +1,153 @@
-export function mount() {
-  return async () => {};
+// The Operators tab: where each step's time went, and totals by operator, kernel and runtime call.
+import { loader } from "../data.js";
+import { divider, empty, fill, h, swatch } from "../dom.js";
+import { Table } from "../table.js";
+import { currentView, go, link } from "../view.js";
+import { count, duration, MISSING, sizeCell, t } from "../words.js";
+import { percent } from "./timeline/kinds.js";
+
+const COMMAND = "stepscope run --profile 4-8 train.py";
+const EVENTS = { operators: ["operators"], kernels: ["device_tasks"], calls: ["api_calls"] };
+
+const time = (ns) => h("span", { title: ns == null ? null : `${count(ns)} ns` }, duration(ns));
+const timeColumn = (key, label) => ({ key, label, numeric: true, cell: time });
+
+export function mount(root, { card }) {
+  const loadAbout = loader();
+  let update;
+  return async (view) => {
+    const about = await loadAbout("operators/about");
+    if (currentView().tab !== "operators") return;
+    update ??= build(root, card, about);
+    await update(view);
+  };
+}
+
+function build(root, card, about) {
+  const has = (table) => card.tables.includes(table);
+  // Without a device, the analysis lets operators stand in for kernels and runtime calls.
+  const isReal = (subject) =>
+    subject === "operators" || EVENTS[subject].some(has) || about[subject].filled.includes("reported");
+  const names = {
+    operators: t("Operators", "算子"),
+    kernels: has("device_tasks") || isReal("kernels") ? t("Kernels", "内核") : t("CPU kernels", "CPU 内核"),
+    calls: isReal("calls") ? t("Runtime calls", "运行时调用") : t("Outermost calls", "最外层调用"),
+  };
+  const subjects = Object.keys(names).filter((subject) => about[subject].rows);
+  if (!subjects.length && !about.steps.rows) {
+    const text = t("No times were recorded. To record some:", "未记录耗时。采集方法：");
+    return () => fill(root, empty(text, COMMAND));
+  }
+
+  const [steps, totals] = [new Table({ name: "steps" }), new Table({ name: "totals" })];
+  const [switches, note] = [h(".toolbar.operators-subjects"), h("span.muted.grow", { id: "note" })];
+  const label = t("Search names", "搜索名称");
+  const oninput = () => go({ search: input.value, ...totals.firstPage }, { replace: true });
+  const input = h("input", { id: "search", type: "search", placeholder: label, "aria-label": label, oninput });
+  const key = parts().map(([colour, name]) => h("span.muted", {}, swatch(`var(--${colour})`), name));
+  const height = subjects.length ? `0 0 ${118 + 26 * Math.min(about.steps.rows, 7)}px` : "1";
+  fill(root, h(".rows", {},
+    about.steps.rows > 0 && h(".panel.rows.operators-steps", { style: { flex: height } },
+      h(".toolbar", {},
+        h("h2", {}, t("Time per step", "每个迭代的耗时")),
+        h("span.muted.grow", {}, source(about.steps)),
+        key,
+      ),
+      steps.element,
+    ),
+    subjects.length > 0 && [
+      about.steps.rows > 0 && divider(),
+      h(".panel.rows.grow", {}, h(".toolbar", {}, switches, input, note), totals.element),
+    ],
+  ));
+
+  async function showTotals(view) {
+    const subject = subjects.includes(view.subject) ? view.subject : subjects[0];
+    fill(switches, subjects.map((one) => {
+      const onclick = () => go({ subject: one, "totals.sort": null, ...totals.firstPage });
+      return h("button", { id: `show-${one}`, "aria-pressed": String(one === subject), onclick }, names[one]);
+    }));
+    if (document.activeElement !== input) input.value = view.search ?? "";
+    const unprofiled = t(
+      "Only the recorded calls count, and recording slowed them. For whole steps: ",
+      "只统计已记录的调用，且记录使其变慢。完整迭代请用：",
+    );
+    fill(note, about.is_profile ? source(about[subject]) : [unprofiled, h("code", {}, COMMAND)]);
+    const columns = totalColumns(about[subject].filled);
+    await totals.update(view, "operators/totals", { subject, search: view.search }, columns);
+  }
+
+  return (view) => Promise.all([
+    about.steps.rows && steps.update(view, "operators/steps", {}, stepColumns(about.steps.filled)),
+    subjects.length && showTotals(view),
+  ]);
+}
+
+const source = ({ filled }) =>
+  filled.includes("reported") &&
+  t("From the profiler's own summary; the events are missing.", "来自性能分析器的汇总表；缺少事件数据。");
+
+const parts = () => [
+  ["blue", t("Compute", "计算"), (step) => step.computing_ns - step.overlapped_ns],
+  ["teal", t("Both at once", "计算通信重叠"), (step) => step.overlapped_ns],
+  ["orange", t("Communication", "通信"), (step) => step.not_overlapped_ns],
+  ["grey", t("Idle", "空闲"), (step) => step.free_ns],
+];
+
+function bar(_, step) {
+  const pieces = parts().map(([colour, name, of]) => {
+    const width = `${(100 * of(step)) / (step.longest_ns || 1)}%`;
+    const title = `${name}: ${duration(of(step))} (${percent(of(step) / (step.total_ns || 1))})`;
+    return h("span", { title, style: { width, background: `var(--${colour})` } });
+  });
+  return h(".operators-bar", {}, pieces);
+}
+
+function stepColumns(filled) {
+  const number = (step, { start_ns: from, end_ns: to }) => {
+    const text = step == null ? t("Whole profile", "整个采集") : String(step);
+    return to == null ? text : h("a", { href: link({ tab: "timeline", from, to }) }, text);
+  };
+  const optional = [
+    timeColumn("not_overlapped_ns", t("Communication, not overlapped", "通信（未重叠）")),
+    timeColumn("overlapped_ns", t("Overlapped", "重叠")),
+    timeColumn("free_ns", t("Idle", "空闲")),
+    timeColumn("bubble_ns", t("Bubble", "气泡")),
+    timeColumn("preparing_ns", t("Preparing", "准备")),
+  ];
+  return [
+    { key: "step", label: t("Step", "迭代"), cell: number },
+    { key: "device", label: t("Device", "设备") },
+    { key: "split", label: "", sortable: false, cell: bar },
+    timeColumn("total_ns", t("Total", "总计")),
+    timeColumn("computing_ns", t("Compute", "计算")),
+    ...optional.filter(({ key }) => filled.includes(key)),
+  ];
+}
+
+function totalColumns(filled) {
+  const name = (search, { reported }) => {
+    const href = link({ tab: "timeline", search, exact: 1, from: null, to: null });
+    return reported ? (search ?? MISSING) : h("a", { href, title: search }, search);
+  };
+  const share = (value) => {
+    const style = { width: percent(value ?? 0) };
+    return h(".operators-share", {}, h(".operators-bar", {}, h("span", { style })), percent(value));
+  };
+  const shareOf = filled.includes("device_ns")
+    ? t("Share of device time", "设备耗时占比")
+    : filled.includes("self_ns") ? t("Share of self time", "自身耗时占比") : t("Share", "占比");
+  return [
+    { key: "name", label: t("Name", "名称"), cell: name },
+    { key: "category", label: t("Core or level", "核类型或层级") },
+    { key: "calls", label: t("Calls", "次数"), numeric: true, cell: count },
+    timeColumn("total_ns", t("Total", "总耗时")),
+    timeColumn("self_ns", t("Self", "自身耗时")),
+    timeColumn("device_ns", t("Device, self", "设备自身耗时")),
+    { key: "share", label: shareOf, numeric: true, cell: share },
+    timeColumn("mean_ns", t("Mean", "平均")),
+    timeColumn("min_ns", t("Min", "最小")),
+    timeColumn("max_ns", t("Max", "最大")),
+    { key: "allocated_bytes", label: t("Allocated", "分配内存"), numeric: true, cell: sizeCell },
+  ].filter(({ key }) => ["share", "mean_ns", ...filled].includes(key));
 }

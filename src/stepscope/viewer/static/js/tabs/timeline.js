@@ -1,3 +1,174 @@
-export function mount() {
-  return async () => {};
+// The Timeline tab: streams and threads, the selected event, and totals of the range in view.
+import { loader } from "../data.js";
+import { divider, empty, fill, h } from "../dom.js";
+import { Overview } from "../overview.js";
+import { Table } from "../table.js";
+import { currentView, go, link, rangeOf, zoomTo } from "../view.js";
+import { count, duration, t } from "../words.js";
+import { Chart, LEFT } from "./timeline/chart.js";
+import { details, help, revealing, selecting } from "./timeline/details.js";
+import { kindLabel, legend, percent } from "./timeline/kinds.js";
+
+export function mount(root, { card }) {
+  const loadTracks = loader();
+  let update;
+  return async (view) => {
+    const tracks = await loadTracks("timeline/tracks");
+    if (currentView().tab !== "timeline") return;
+    update ??= tracks.length ? build(root, card, tracks) : () => fill(root, nothing(card));
+    await update(view);
+  };
+}
+
+function nothing({ tables }) {
+  if (!tables.some((table) => table.startsWith("reported_"))) {
+    const text = t("No timed events were recorded. To record some:", "未记录计时事件。采集方法：");
+    return empty(text, "stepscope run --profile 4-8 train.py");
+  }
+  const text = t("This profile has only summary tables. See ", "该数据只有汇总表。请查看");
+  return empty([text, h("a", { href: link({ tab: "operators" }) }, t("Operators", "算子"))]);
+}
+
+const openTracks = (view) => view.open?.split(",").map(Number) ?? [];
+
+function toggle(index) {
+  const open = new Set(openTracks(currentView()));
+  if (!open.delete(index)) open.add(index);
+  go({ open: [...open].join() });
+}
+
+function build(root, card, tracks) {
+  const [loadSteps, loadEvent, loadMatches] = [loader(), loader(), loader()];
+  const [key, tally] = [h(".toolbar.muted.grow"), h("span.muted", { id: "tally" })];
+  const onBoxes = (boxes) => {
+    fill(key, legend(new Set(Object.values(boxes.labels).map(({ kind }) => kind))));
+    fill(tally, describe(boxes, arrows.checked));
+  };
+  const onSelect = (event) => go(selecting(event));
+  const chart = new Chart({ tracks, card, onSelect, onToggle: toggle, onBoxes });
+  const overview = new Overview({ left: LEFT });
+  const table = new Table({ name: "range" });
+  const side = h(".panel.side.timeline-details", { id: "details" });
+  const [heading, found] = [h("h2"), h("span.muted.grow", { id: "found" })];
+  let selected, revealed, described;
+
+  const findMatches = (load, { search, exact, from, to }) =>
+    load("timeline/search", { search, exact, from, to, event: selected?.event });
+  const step = async (direction) => {
+    const view = currentView();
+    const isNew = input.value !== (view.search ?? "");
+    const search = isNew ? { search: input.value, exact: null, ...table.firstPage } : {};
+    const match = input.value && (await findMatches(loader(), { ...view, ...search }))[direction];
+    const range = rangeOf(view, card.duration_ns);
+    go({ ...search, ...(match && { ...selecting(match.event), ...revealing(match, range) }) });
+  };
+  const input = h("input", {
+    id: "search",
+    type: "search",
+    placeholder: t("Search events", "搜索事件"),
+    "aria-label": t("Search events", "搜索事件"),
+    onkeydown: (event) => event.key === "Enter" && step(event.shiftKey ? "previous" : "next"),
+    oninput: () => input.value || go({ search: null, exact: null }),
+  });
+  const button = (id, text, title) =>
+    h("button", { id, title, "aria-label": title, onclick: () => step(id) }, text);
+  const onchange = () => go({ arrows: arrows.checked ? null : "0" });
+  const arrows = h("input", { id: "arrows", type: "checkbox", onchange });
+  const hasStreams = tracks.some(({ layer }) => layer === "stream");
+  const toolbar = h(".toolbar", {},
+    input,
+    button("previous", "‹", t("Previous match", "上一个匹配")),
+    button("next", "›", t("Next match", "下一个匹配")),
+    found,
+    tally,
+    hasStreams && h("label", {}, arrows, t("Launch arrows", "下发连线")),
+    h("button", { id: "whole", onclick: () => zoomTo(null) }, t("Show all", "全部显示")),
+  );
+  fill(root, h(".columns", {},
+    h(".rows.grow", {},
+      h(".panel.rows.grow", {},
+        toolbar,
+        h(".timeline-overview", {}, overview.element),
+        h(".timeline-chart.grow", {}, chart.element, chart.scroller),
+        h(".toolbar.timeline-key", {}, key),
+      ),
+      divider(),
+      h(".panel.rows.timeline-range", {}, heading, table.element),
+    ),
+    side,
+  ));
+
+  async function showMatches(view) {
+    const { total, position } = view.search ? await findMatches(loadMatches, view) : {};
+    const all = t(`${count(total)} match${total === 1 ? "" : "es"}`, `${count(total)} 个匹配`);
+    fill(found, total != null && (position ? `${count(position)} / ${count(total)}` : all));
+  }
+
+  async function showDetails(range, isAsked) {
+    const mine = (described = { event: selected?.event, before: described?.event });
+    const missing = isAsked && h("p", {}, t("That event was not recorded.", "未记录该事件。"));
+    const content = selected ? await details(selected, card, range) : [missing, help()];
+    if (mine !== described) return;
+    fill(side, content);
+    if (mine.event !== mine.before) side.scrollTop = 0;
+  }
+
+  return async (view) => {
+    const { search, exact, op, task, event } = view;
+    const range = rangeOf(view, card.duration_ns);
+    const [from, to] = range;
+    const isAsked = (op ?? task ?? event) != null;
+    const [steps, chosen] = await Promise.all([
+      loadSteps("steps", { from, to }),
+      isAsked ? loadEvent("timeline/event", { op, task, event }) : null,
+    ]);
+    if (!input.isConnected) return;
+    selected = chosen;
+    const linked = (op ?? task) != null ? selected : null; // another tab knows only the id
+    const zoom = linked && linked !== revealed && revealing(linked, range);
+    revealed = linked;
+    if (zoom?.to) return go(zoom, { replace: true });
+
+    if (input.dataset.shown !== (search ?? "")) input.value = input.dataset.shown = search ?? "";
+    arrows.checked = view.arrows !== "0";
+    const length = card.is_timed ? duration(to - from) : count(to - from);
+    fill(heading, t(`${search ? "Matches in" : "In"} the ${length} in view`, `可见的 ${length} 内的${search ? "匹配" : "统计"}`));
+    const open = openTracks(view);
+    await Promise.all([
+      chart.update({ range, steps, selected, open, search, exact, hasArrows: arrows.checked }),
+      overview.update(range, card.duration_ns),
+      table.update(view, "timeline/statistics", { from, to, search, exact }, columns(card, table)),
+      showMatches(view),
+      showDetails(range, isAsked),
+    ]);
+  };
+}
+
+function describe({ rows, in_view, launches, arrows }, wantsArrows) {
+  const counts = Object.values(rows).flatMap((row) => row.counts);
+  const merged = count(counts.reduce((sum, n) => sum + (n > 1 ? n : 0), 0));
+  const parts = [
+    t(`${count(in_view)} events in range`, `范围内 ${count(in_view)} 个事件`),
+    merged !== "0" && t(`${merged} merged`, `${merged} 个已合并`),
+    wantsArrows && launches > arrows.length &&
+      t(`zoom in for ${count(launches)} arrows`, `放大以显示 ${count(launches)} 条连线`),
+  ];
+  return parts.filter(Boolean).join(" · ");
+}
+
+function columns({ is_timed }, table) {
+  const onclick = (search) => () => go({ search, exact: 1, ...table.firstPage });
+  const name = (text) => h("button.link", { title: text, onclick: onclick(text) }, text);
+  const times = [
+    { key: "total_ns", label: t("Time in range", "范围内耗时"), numeric: true, cell: duration },
+    { key: "share", label: t("Of the range", "占范围比例"), numeric: true, cell: percent },
+    { key: "mean_ns", label: t("Mean", "平均"), numeric: true, cell: duration },
+    { key: "max_ns", label: t("Max", "最大"), numeric: true, cell: duration },
+  ];
+  return [
+    { key: "name", label: t("Name", "名称"), cell: name },
+    { key: "kind", label: t("Kind", "类型"), cell: kindLabel },
+    { key: "calls", label: t("Calls", "次数"), numeric: true, cell: count },
+    ...(is_timed ? times : []),
+  ];
 }
