@@ -1,0 +1,64 @@
+// The search above the table. What is typed joins the view on Query.
+import { h } from "../../dom.js";
+import { go } from "../../view.js";
+import { t } from "../../words.js";
+import { FACTORS } from "./columns.js";
+
+const FIELDS = ["search", "min", "max"];
+
+export class Filters {
+  #unit = h("span");
+  #difference = h("span.note.muted.grow", {}, t("Each figure is this card less the baseline.", "数值为对比卡减去基线卡。"));
+  #applied = {};
+
+  constructor(table) {
+    const bound = (id, label) => h("input", { id, type: "number", step: "any", placeholder: label, "aria-label": label });
+    this.inputs = {
+      search: h("input", { id: "search", type: "search", placeholder: t("Part of a name", "按名称搜索") }),
+      min: bound("min", t("Min", "最小值")),
+      max: bound("max", t("Max", "最大值")),
+    };
+    const apply = (changes) => go({ ...changes, row: null, ...table.firstPage });
+    const query = () => apply(Object.fromEntries(FIELDS.map((k) => [k, this.inputs[k].value.trim()])));
+    const reset = () => {
+      for (const input of Object.values(this.inputs)) input.value = "";
+      apply({ search: null, min: null, max: null, within: null });
+    };
+    const scopes = [
+      ["", t("Whole recording", "全部")],
+      ["alive", t("Alive in the zoomed range", "在缩放区间内存活")],
+      ["changed", t("Allocated or released in it", "在缩放区间内分配或释放")],
+    ];
+    this.within = h(
+      "select",
+      { id: "within", onchange: (event) => apply({ within: event.target.value }) },
+      scopes.map(([value, text]) => h("option", { value }, text)),
+    );
+    const onkeydown = (event) => event.key === "Enter" && event.target.matches("input") && query();
+    this.element = h(
+      ".toolbar",
+      { onkeydown },
+      h("label", {}, t("Name", "名称"), this.inputs.search),
+      h("label", {}, this.#unit, this.inputs.min, "–", this.inputs.max),
+      h("button.primary", { id: "query", onclick: query }, t("Query", "查询")),
+      h("button", { id: "reset", onclick: reset }, t("Reset", "重置")),
+      h("label", {}, t("Range", "范围"), this.within),
+      this.#difference,
+    );
+  }
+
+  /** Returns the filters as the server takes them. */
+  update(view, kind) {
+    const unit = kind === "components" ? "MB" : "KB";
+    this.#unit.textContent = `${view.base ? t("Size difference", "大小差值") : t("Size", "大小")}(${unit})`;
+    this.#difference.hidden = !view.base;
+    for (const key of FIELDS) {
+      // A zoom must not wipe what is being typed.
+      if (view[key] !== this.#applied[key]) this.inputs[key].value = view[key] ?? "";
+    }
+    this.#applied = view;
+    this.within.value = ["alive", "changed"].includes(view.within) ? view.within : "";
+    const bytes = (text) => (Number.isFinite(parseFloat(text)) ? parseFloat(text) * FACTORS[unit] : null);
+    return { search: view.search, min: bytes(view.min), max: bytes(view.max), within: this.within.value };
+  }
+}

@@ -1,0 +1,148 @@
+"""The table under the chart: a filtered, sorted page of it, or all of it as CSV."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from stepscope.store.tables import Ints
+from stepscope.viewer.opened import Card
+from stepscope.viewer.paging import Download, Paging
+from stepscope.viewer.query import Query
+from stepscope.viewer.tabs.memory.allocations import allocations, components
+from stepscope.viewer.tabs.memory.choice import Choice
+from stepscope.viewer.tabs.memory.listing import EARLIEST, Listing, compared, sorted_slice
+from stepscope.viewer.tabs.memory.pools import drawn_for
+from stepscope.viewer.tabs.memory.static_graphs import plan
+
+_UNITS = {"KB": 2**10, "MB": 2**20, "ms": 10**6}
+_CSV_BATCH = 8192
+# Each table's columns, with their titles and units.
+_COLUMNS: dict[str, dict[str, tuple[str, str]]] = {
+    "allocations": {
+        "name": ("Name", ""),
+        "size": ("Size", "KB"),
+        "alloc": ("Allocation Time", "ms"),
+        "free": ("Release Time", "ms"),
+        "duration": ("Duration", "ms"),
+        "release": ("Active Release Time", "ms"),
+        "active_duration": ("Active Duration", "ms"),
+        **{
+            f"{measure}_at_{event}": (f"{word} Total {measure.title()}", "MB")
+            for event, word in (("alloc", "Allocation"), ("free", "Release"))
+            for measure in ("allocated", "reserved", "active")
+        },
+        "stream": ("Stream", ""),
+    },
+    "components": {
+        "name": ("Component", ""),
+        "size": ("Peak Reserved", "MB"),
+        "time": ("Timestamp", "ms"),
+    },
+    "static": {
+        "device": ("Device ID", ""),
+        "name": ("Name", ""),
+        "first": ("Node Index Start", ""),
+        "last": ("Node Index End", ""),
+        "size": ("Size", "MB"),
+    },
+}
+
+
+def show_table(query: Query) -> object:
+    choice = Choice.of(query)
+    kind = "static" if choice.graph else query.choice("rows", ("allocations", "components"))
+    listing = _listing(kind, choice)
+    paging, kept = Paging.of(query, _COLUMNS[kind]), _filtered(listing, query, choice)
+    total = len(listing) if kept is None else len(kept)
+    offset, length = (0, total) if query.flag("csv") else (paging.offset(total), paging.length)
+    if paging.sort:
+        keys = listing.columns[paging.sort]
+        keys = keys if kept is None else keys[kept]
+        rows = sorted_slice(-keys if paging.descending else keys, offset, length)
+    else:
+        rows = np.arange(offset, min(offset + length, total))
+    rows = rows if kept is None else kept[rows]
+    if query.flag("csv"):
+        return _download(kind, listing, rows, query.card.run.process.timed)
+    return paging.reply(_page(listing, rows, choice), total)
+
+
+def _listing(kind: str, choice: Choice) -> Listing:
+    def of(card: Card) -> Listing:
+        if kind == "static":
+            return plan(card, choice.graph).blocks
+        return components(card) if kind == "components" else allocations(card)
+
+    card, baseline = choice.sides["compare"], choice.sides.get("baseline")
+    if not baseline:
+        return of(card)
+    ours, theirs = of(card), of(baseline)
+    numeric = [key for key in _COLUMNS[kind] if key not in ours.words]
+    key = ("memory comparison", kind, choice.graph, baseline.id)
+    return card.cached(key, lambda: compared(ours, theirs, numeric))
+
+
+def _filtered(listing: Listing, query: Query, choice: Choice) -> Ints | None:
+    """The rows that pass, or None if nothing is filtered. Bounds are bytes, and inclusive."""
+    tests = []
+    if search := query.text("search"):
+        tests.append(listing.named(search))
+    if (least := query.number("min")) is not None:
+        tests.append(listing.columns["size"] >= int(np.ceil(least)))
+    if (most := query.number("max")) is not None:
+        tests.append(listing.columns["size"] <= int(np.floor(most)))
+    if (within := query.choice("within", ("all", "alive", "changed"))) != "all":
+        tests.append(listing.during(*choice.window, must_change=within == "changed"))
+    if choice.group == "stream" and listing.words.get("stream", [])[:1] == [""]:
+        tests.append(listing.columns["stream"] > 0)
+    return np.flatnonzero(np.logical_and.reduce(tests)) if tests else None
+
+
+def _page(listing: Listing, rows: Ints, choice: Choice) -> list[dict[str, Any]]:
+    if not listing.sides:
+        return _with_points(listing, rows, choice.sides["compare"], choice)
+    records = listing.records(rows)
+    for name, (side, partners) in listing.sides.items():
+        theirs = partners[rows]
+        found = iter(_with_points(side, theirs[theirs >= 0], choice.sides[name], choice))
+        for record, row, partner in zip(records, rows, theirs, strict=True):
+            record |= {"row": row, name: next(found) if partner >= 0 else None}
+    return records
+
+
+def _with_points(listing: Listing, rows: Ints, card: Card, choice: Choice) -> list[dict[str, Any]]:
+    """Each row also says where on the curve it begins and ends."""
+    records = listing.records(rows)
+    planned = plan(card, choice.graph).curves if choice.graph else []
+    for record in records:
+        series = next((curve.series for curve in planned if curve.measure == "allocated"), None)
+        if "pool" in record:
+            series = drawn_for(card, record["pool"])
+        ends = [(end, record[key]) for end, key in enumerate(listing.lifetime)]
+        record["points"] = [
+            {"is_end": bool(end), "time": time, "value": value}
+            for end, time in ends
+            if series and time is not None
+            if (value := series.at(np.array([time]), EARLIEST)[0]) != EARLIEST
+        ]
+    return records
+
+
+def _download(kind: str, listing: Listing, rows: Ints, is_timed: bool) -> Download:
+    columns = _COLUMNS[kind]
+    units = {key: "events" if u == "ms" and not is_timed else u for key, (_, u) in columns.items()}
+
+    def cells(key: str, batch: Ints) -> list[Any]:
+        values, factor = listing.cells(key, batch), _UNITS.get(units[key])
+        return [value and value / factor for value in values] if factor else values
+
+    def batches() -> Iterator[Iterator[Sequence[object]]]:
+        for start in range(0, len(rows), _CSV_BATCH):
+            batch = rows[start : start + _CSV_BATCH]
+            yield zip(*(cells(key, batch) for key in columns), strict=True)
+
+    header = [f"{title}({units[key]})" if unit else title for key, (title, unit) in columns.items()]
+    return Download(f"memory-{kind}.csv", header, batches())
