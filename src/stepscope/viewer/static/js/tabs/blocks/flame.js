@@ -1,0 +1,65 @@
+// A flame graph of live bytes, drawn downwards. A frame has the colour of its largest owner.
+import { loader } from "../../data.js";
+import { empty, facts, fill, h, showTooltip } from "../../dom.js";
+import { go } from "../../view.js";
+import { count, ownerColour, size, t } from "../../words.js";
+import { blockCount, field, ownerLabel, shortSite, toggle, unfreedToggle } from "./shared.js";
+
+const ROW = 19;
+
+export function flamePane() {
+  const load = loader();
+  const element = h(".scroll", { id: "flame" });
+  const note = h("span.muted", { id: "flame-note" });
+  const controls = [
+    field("search", "", { placeholder: t("Search frames", "搜索栈帧"), "aria-label": t("Search frames", "搜索栈帧") }),
+    toggle("invert", t("Invert", "倒置"), { focus: null }),
+    toggle("own", t("Hide framework", "隐藏框架栈帧"), { focus: null }),
+    unfreedToggle(),
+  ];
+  let shown;
+
+  async function update(view, where) {
+    for (const control of controls) control.show(view);
+    const { at, search, invert, own, unfreed, focus } = view;
+    const reply = await load("blocks/flame", { ...where, at, search, invert, own, unfreed, focus });
+    if (reply === shown) return;
+    const { nodes, total, matched, hidden } = (shown = reply);
+    const notes = [
+      search && t(`${size(matched)} match`, `匹配 ${size(matched)}`),
+      hidden > 0 && t(`${count(hidden)} too thin`, `${count(hidden)} 个分支过窄`),
+    ];
+    fill(note, notes.filter(Boolean).join(" · "));
+    if (!nodes.length) return fill(element, empty(t("No block matches.", "没有符合条件的内存块。")));
+    const root = unfreed ? t("Not freed in this range", "区间内未释放") : t("Live at the moment", "该时刻存活");
+    const height = `${(nodes.at(-1).depth + 1) * ROW}px`;
+    const frames = nodes.map((node) => frame(node, node.depth ? node.name : `${root}: ${size(total)}`, total));
+    fill(element, h(search ? ".flames.searching" : ".flames", { style: { height } }, frames));
+  }
+  return { element, tools: [controls.map((control) => control.element), note], update };
+}
+
+function frame({ id, place, code, is_user, depth, left, share, bytes, blocks, owner, matches }, name, total) {
+  const about = () => [
+    h("b", {}, name),
+    h("div.muted", {}, place),
+    code && h("code", {}, code),
+    facts([
+      [t("Size", "大小"), `${size(bytes)} · ${((100 * bytes) / total).toFixed(1)}% · ${blockCount(blocks)}`],
+      [t("Largest owner", "主要归属"), ownerLabel(owner)],
+    ]),
+  ];
+  const tint = depth ? `var(--${ownerColour(owner)}) ${is_user ? 55 : 22}%` : "var(--border)";
+  const style = {
+    top: `${depth * ROW}px`,
+    left: `${100 * left}%`,
+    width: `${100 * share}%`,
+    background: `color-mix(in srgb, ${tint}, var(--panel))`,
+  };
+  const events = {
+    onclick: () => go({ focus: id }),
+    onpointermove: (event) => showTooltip(about(), event),
+    onpointerleave: () => showTooltip(null),
+  };
+  return h(matches ? ".frame.match" : ".frame", { style, ...events }, name, place && h("span", {}, ` ${shortSite(place)}`));
+}

@@ -1,0 +1,80 @@
+// The tables of blocks and of events.
+import { fill, h } from "../../dom.js";
+import { Table } from "../../table.js";
+import { go } from "../../view.js";
+import { MISSING, ownerName, sizeCell, t } from "../../words.js";
+import * as shared from "./shared.js";
+
+const { field, FIRST_PAGES, openBlock, shortSite } = shared;
+
+const common = () => ({
+  block: { key: "block", label: t("Block", "内存块"), numeric: true },
+  owner: { key: "owner", label: t("Owner", "归属"), cell: (v) => (v ? shared.ownerLabel(v) : MISSING) },
+  bytes: { key: "size_bytes", label: t("Size", "大小"), numeric: true, cell: sizeCell },
+  address: { key: "address", label: t("Address", "地址"), cell: (v) => h("span.mono", {}, v ?? MISSING) },
+  operator: { key: "operator", label: t("Operator", "算子") },
+  site: { key: "site", label: t("Source line", "源码行"), cell: (v) => h("span", { title: v }, v ? shortSite(v) : MISSING) },
+});
+
+export function blocksPane(card) {
+  const table = new Table({ name: "blocks", onClick: (row) => openBlock(row.block) });
+  const [unit, scale] = card.is_timed ? ["ms", 1e6] : [t("events", "事件数"), 1];
+  const waits = {
+    early: [t("Early", "过早申请"), t("From allocation to first use", "从申请到首次使用")],
+    late: [t("Late", "过迟释放"), t("From last use to free", "从最后使用到释放")],
+    idle: [t("Idle", "闲置"), t("The longest time between two uses", "两次使用间的最长间隔")],
+  };
+  const disabled = !card.tables.includes("accesses");
+  const needs = t("Needs accesses: record with --ops all", "需要访问记录：请使用 --ops all 采集");
+  const limits = Object.entries(waits).map(([key, [label, about]]) =>
+    field(key, `${label} >`, { type: "number", min: 0, step: "any", placeholder: unit, disabled, title: disabled ? needs : about }),
+  );
+  const controls = [shared.unfreedToggle(), ...limits];
+  const [total, chips] = [h("b", { id: "blocks-total" }), h("span.chips")];
+  const { block, owner, bytes, address, operator, site } = common();
+  const time = (key, label, words) => ({ key, label, numeric: true, cell: (v) => words(card, v) });
+
+  async function update(view, where) {
+    for (const control of controls) control.show(view);
+    const chip = (text, changes) =>
+      h("button", { "aria-pressed": "true", onclick: () => go({ ...changes, ...FIRST_PAGES }) }, `${text} ✕`);
+    const drilled = [view.live && t("live at the moment", "该时刻存活"), view.owner && ownerName(view.owner), view.part && shortSite(view.part)].filter(Boolean);
+    fill(chips, drilled.length > 0 && chip(drilled.join(" · "), { live: null, owner: null, part: null }));
+    const asked = Object.keys(waits).filter((key) => view[key]);
+    const parameters = {
+      ...where,
+      ...Object.fromEntries(["unfreed", "live", "owner", "part", "by", "address"].map((k) => [k, view[k]])),
+      ...Object.fromEntries(asked.map((key) => [key, view[key] * scale])),
+      at: view.live && view.at,
+    };
+    const reply = await table.update(view, "blocks/table", parameters, [
+      block,
+      owner,
+      bytes,
+      ...asked.map((key) => time(`${key}_ns`, waits[key][0], shared.span)),
+      time("alloc_ns", t("Allocated", "申请时间"), shared.allocated),
+      time("free_ns", t("Freed", "释放时间"), shared.freed),
+      time("life_ns", t("Lifetime", "生命周期"), shared.span),
+      site,
+      operator,
+      { key: "module", label: t("Module", "模块") },
+      address,
+    ]);
+    fill(total, h("span.muted", {}, t("Total ", "合计 ")), sizeCell(reply.bytes));
+  }
+  return { element: table.element, tools: [controls.map((c) => c.element), chips, total], update };
+}
+
+export function eventsPane(card) {
+  const onClick = ({ block, time_ns: at }) => (block == null ? go({ at }) : openBlock(block, { at }));
+  const table = new Table({ name: "events", onClick });
+  const { block, owner, bytes, address, operator, site } = common();
+  const columns = [
+    { key: "time_ns", label: t("Moment", "时刻"), numeric: true, cell: (v) => shared.moment(card, v) },
+    { key: "event", label: t("Event", "事件"), cell: shared.eventName },
+    ...[bytes, address, block, owner, operator, site],
+  ];
+  const update = (view, where) =>
+    table.update(view, "blocks/events", { ...where, address: view.address }, columns);
+  return { element: table.element, tools: [], update };
+}

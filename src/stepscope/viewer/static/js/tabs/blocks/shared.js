@@ -1,0 +1,61 @@
+// What the parts of the Blocks tab share: controls bound to the URL, and words.
+import { h, swatch } from "../../dom.js";
+import { currentView, go } from "../../view.js";
+import { count, duration, milliseconds, ownerColour, ownerName, t } from "../../words.js";
+
+const MOST_OPEN = 8;
+
+export const FIRST_PAGES = { "blocks.page": null, "events.page": null, "segments.page": null };
+
+/** The ids of the open blocks, the latest first. */
+export const openIds = (view) => [...new Set((view.block?.match(/\d+/g) ?? []).map(Number))];
+
+export function openBlock(id, changes = {}) {
+  const others = openIds(currentView()).filter((other) => other !== id);
+  go({ block: [id, ...others].slice(0, MOST_OPEN).join(), "segments.page": null, ...changes });
+}
+
+/** A text box for one key of the view. */
+export function field(key, label, properties = {}) {
+  const onchange = () => go({ [key]: input.value.trim(), ...FIRST_PAGES });
+  const input = h("input", { id: key, type: "search", onchange, onsearch: onchange, ...properties });
+  let shown;
+  const show = (view) => {
+    if (view[key] !== shown) input.value = (shown = view[key]) ?? ""; // typing is left alone
+  };
+  return { element: h("label", { title: properties.title }, label, input), show };
+}
+
+/** A check box for one key of the view. */
+export function toggle(key, label, changes = {}) {
+  const onchange = () => go({ [key]: input.checked && 1, ...FIRST_PAGES, ...changes });
+  const input = h("input", { id: key, type: "checkbox", onchange });
+  return { element: h("label", {}, input, label), show: (view) => (input.checked = !!view[key]) };
+}
+
+export const unfreedToggle = () =>
+  toggle("unfreed", t("Allocated in this range, not freed in it", "区间内申请且未释放"), { live: null });
+
+export const ownerLabel = (owner) =>
+  h("span.owner", {}, swatch(`var(--${ownerColour(owner)})`), ownerName(owner));
+
+export const blockCount = (n) => t(`${count(n)} block${n === 1 ? "" : "s"}`, `${count(n)} 个块`);
+
+export const moment = (card, ns) => (card.is_timed ? milliseconds(ns) : `#${count(ns)}`);
+
+export const span = (card, ns) =>
+  card.is_timed || ns == null ? duration(ns) : t(`${count(ns)} events`, `${count(ns)} 个事件`);
+
+export const allocated = (card, ns) => (ns == null ? t("before recording", "采集之前") : moment(card, ns));
+export const freed = (card, ns) => (ns == null ? t("still live", "未释放") : moment(card, ns));
+
+export const eventName = (event) =>
+  ({
+    allocate: t("allocate", "申请"),
+    free: t("free", "释放"),
+    reserve: t("reserve segment", "预留内存段"),
+    return: t("return segment", "归还内存段"),
+  })[event];
+
+/** A source line without the folders that would crowd its name out. */
+export const shortSite = (site) => site.split("/").slice(-2).join("/");

@@ -1,7 +1,0 @@
-"""The Blocks tab."""
-
-from __future__ import annotations
-
-from stepscope.viewer.query import Handler
-
-ROUTES: dict[str, Handler] = {}
