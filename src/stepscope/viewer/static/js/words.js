@@ -34,10 +34,9 @@ export const sizeCell = (bytes) =>
 /** Round values about `wanted` to the range. With `binary`, they are round in KiB, MiB or GiB. */
 export function ticks(low, high, wanted, { binary = false } = {}) {
   const rough = Math.max((high - low) / Math.max(wanted, 1), 1);
-  const unit = binary ? 1024 ** Math.floor(Math.log2(rough) / 10) : 1;
-  const power = unit * 10 ** Math.floor(Math.log10(rough / unit));
+  const power = 10 ** Math.floor(Math.log10(rough));
   const round = [1, 2, 5, 10].map((m) => m * power).find((step) => step >= rough);
-  const step = binary && round >= 1000 * unit ? 1024 * unit : round;
+  const step = binary ? 2 ** Math.ceil(Math.log2(rough)) : round;
   const values = [];
   for (let value = Math.ceil(low / step) * step; value <= high; value += step) values.push(value);
   return { values, step };
