@@ -52,7 +52,10 @@ export function mount(root, { card }) {
   fill(root, h(".columns", { id: "blocks-tab" }, h(".rows.grow", {}, chart, divider(), below), side));
   // The two charts pan and zoom as one, also while the server has not yet answered.
   for (const [one, other] of [[bands, calls], [calls, bands]]) {
-    one.onPaint = () => other.range !== one.range && other.show(one.range, one.extent);
+    one.onPaint = () => {
+      if (other.range === one.range) return;
+      Object.assign(other, { range: one.range, extent: one.extent }).redraw();
+    };
   }
 
   return async (view) => {

@@ -71,8 +71,10 @@ export class Calls extends Plot {
     context.fillStyle = colour("border");
     for (const merged of this.#data.merged) box(merged);
     for (const call of this.#data.calls) {
-      context.fillStyle = colour("accent-soft");
+      context.fillStyle = colour("accent");
+      context.globalAlpha = 0.25;
       const [left, top, width] = box(call);
+      context.globalAlpha = 1;
       if (call[0] >= NAMED || width < 28) continue;
       context.save();
       context.beginPath();

@@ -39,7 +39,7 @@ export function momentPanel(card) {
 
   function show(view, reply) {
     const name = { peak: t("Peak", "峰值"), undefined: t("Peak in view", "视图内峰值") }[view.at];
-    fill(title, `${name ?? t("Moment", "时刻")} · ${moment(card, reply.at)}`);
+    fill(title, h("span", {}, name ?? t("Moment", "时刻")), moment(card, reply.at));
     if (reply === now) return;
     const { event, owners, step, total } = (now = reply);
     [previous.disabled, next.disabled] = [reply.previous == null, reply.next == null];

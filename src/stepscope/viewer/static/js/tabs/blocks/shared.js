@@ -34,7 +34,7 @@ export function toggle(key, label, changes = {}) {
 }
 
 export const unfreedToggle = () =>
-  toggle("unfreed", t("Allocated in this range, not freed in it", "区间内申请且未释放"), { live: null });
+  toggle("unfreed", t("Allocated in view, not freed", "区间内申请且未释放"), { live: null });
 
 export const ownerLabel = (owner) =>
   h("span.owner", {}, swatch(`var(--${ownerColour(owner)})`), ownerName(owner));
