@@ -34,17 +34,16 @@ def findings_panel(subject: Subject) -> Element:
 
     is_short = len(findings) <= _MOST_OPEN
     all_clear = h("p.clear", h("span.badge", "OK"), t("No findings.", "未发现问题。"))
+    shown = [
+        _finding(subject, finding, is_open=is_short or index == 0)
+        for index, finding in enumerate(findings[:_MOST_FINDINGS])
+    ]
+    remarks = [h("p.note", h("span", t("note", "说明")), note) for note in notes[:_MOST_NOTES]]
     return panel(
         "findings",
         t("Findings", "发现"),
-        [
-            _finding(subject, finding, is_open=is_short or index == 0)
-            for index, finding in enumerate(findings[:_MOST_FINDINGS])
-        ]
-        or all_clear,
-        more(len(findings) - _MOST_FINDINGS),
-        [h("p.note", h("span", t("note", "说明")), note) for note in notes[:_MOST_NOTES]],
-        more(len(notes) - _MOST_NOTES),
+        h(".list", shown or all_clear, more(len(findings) - _MOST_FINDINGS)),
+        h(".notes", remarks, more(len(notes) - _MOST_NOTES)),
     )
 
 

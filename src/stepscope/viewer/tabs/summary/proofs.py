@@ -23,9 +23,12 @@ def proofs_of(subject: Subject, finding: Finding) -> list[tuple[str, View]]:
         return [growth, blocks] if finding.address is not None else [growth]
     if finding.kind == "oom":
         refused = card.run.value(
-            """SELECT max(time_ns) FROM refusals
-            WHERE requested_bytes = $size AND device IS NOT DISTINCT FROM $device""",
-            size=finding.bytes,
+            """SELECT min(time_ns)
+            FROM refusals r LEFT JOIN sites s ON s.stack = coalesce(r.forward_stack, r.stack)
+            WHERE (device, file, line) IS NOT DISTINCT FROM
+                ($device::VARCHAR, $file::VARCHAR, $line::BIGINT)""",
+            file=finding.file,
+            line=finding.line,
             device=finding.device,
         )
         at = "peak" if refused is None else min(refused - card.origin_ns, card.duration_ns)
@@ -38,7 +41,7 @@ def proofs_of(subject: Subject, finding: Finding) -> list[tuple[str, View]]:
         return [(t("Peak", "峰值"), view_of(card, "blocks", at="peak"))]
     operators = t("Operators", "算子"), view_of(card, "operators")
     if not (card.run.has("operators") or card.run.has("device_tasks")):
-        return [operators] if card.run.has("reported_statistics") else []
+        return [operators]  # which also has the profiler's own summary of steps
     return [(t("Timeline", "时间线"), view_of(card, "timeline", span)), operators]
 
 
@@ -71,7 +74,8 @@ def _block(card: Card, finding: Finding, span: Span | None) -> int | None:
     """Addresses are reused, so the line, the size and the steps must agree too."""
     if finding.kind == "corruption" and (
         noticed := card.run.value(
-            "SELECT min(time_ns) FROM corruptions WHERE watch = $name", name=finding.holder
+            "SELECT min(time_ns) FROM corruptions WHERE address + first_offset = $address",
+            address=finding.address,
         )
     ):
         span = noticed, noticed

@@ -11,7 +11,7 @@ from stepscope.log.units import format_size, format_time
 from stepscope.store.schema import FRAMEWORK_POOL
 from stepscope.viewer.markup import Element, Translate, h, panel
 from stepscope.viewer.opened import Card
-from stepscope.viewer.tabs.summary.charts import Bar, bar_chart, legend
+from stepscope.viewer.tabs.summary.charts import Bar, bar_chart, legend, share_bar
 from stepscope.viewer.tabs.summary.subject import Subject, view_of
 
 _MOST_BARS = 120
@@ -152,8 +152,18 @@ def profile_panel(subject: Subject) -> Element | None:
             f"{label}: {format_time(ns)}" for (_, label), ns in zip(series, parts, strict=True)
         ]
         view = view_of(card, "timeline", spans.get(step.step))
-        label = name if len(steps) < _FEWEST_STEPS else str(step.step)
-        bars.append(Bar(label, "\n".join([name, *lines]), parts, view))
-    title = t("Time per profiled step", "每步耗时构成")
+        bars.append(Bar(str(step.step), "\n".join([name, *lines]), parts, view))
+    title = t("Device time per profiled step", "每步设备耗时构成")
+    if len(bars) < _FEWEST_STEPS:
+        return panel("step-split", title, [_split(subject, bar) for bar in bars])
     chart = bar_chart(title, bars, [colour for colour, _ in series], format_time)
     return panel("step-split", title, chart, aside=[_merged(t, each), legend(series)])
+
+
+def _split(subject: Subject, bar: Bar) -> Element:
+    """One step lying down, with its figures."""
+    parts = [(*one, ns) for one, ns in zip(time_series(subject.t), bar.parts, strict=True)]
+    name = bar.title.partition("\n")[0]
+    figures = legend([(colour, f"{label} {format_time(ns)}") for colour, label, ns in parts])
+    total = h("b", f"{name}: {format_time(sum(bar.parts))}")
+    return h(".split", share_bar(parts), h("p", total, h("span.muted", figures)))

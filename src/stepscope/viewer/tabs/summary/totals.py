@@ -53,7 +53,7 @@ def ranks_panel(subject: Subject) -> Element | None:
 
     shown = sorted(sorted(cards, key=weight, reverse=True)[:_MOST_RANKS], key=lambda c: c.number)
     columns = ["Rank", t(">Steps", ">步数"), t(">Peak", ">峰值")]
-    columns += [t(">Mean step", ">平均每步"), t(">Findings", ">发现")]
+    columns += [t(">Device time a step", ">每步设备耗时"), t(">Findings", ">发现")]
     rows = [row(card) for card in shown]
     used = [index for index in range(len(columns)) if any(r[index] != MISSING for r in rows)]
     some = len(shown) < len(cards) and t(
@@ -86,7 +86,7 @@ def busiest_panels(subject: Subject) -> list[Element | None]:
             return None
         cells = [
             [h("span", name, title=name), f"{calls:,}", format_time(ns), f"{ns / total:.1%}"]
-            for name, calls, ns in rows[:_MOST_NAMES]
+            for name, calls, ns in sorted(rows, key=lambda row: -row[2])[:_MOST_NAMES]
         ]
         columns = [t("Name", "名称"), t(">Calls", ">次数"), f">{time}", t(">Share", ">占比")]
         everything = subject.link(t("All", "全部"), view_of(card, "operators"))
