@@ -36,7 +36,8 @@ def show_curves(query: Query) -> object:
             "stream": curve.stream,
             "peak": curve.series.peak,
             "peak_time": curve.series.peak_time,
-            "end": plan(card, choice.graph).end if choice.graph else card.duration_ns,
+            # Other streams change the totals too, so a stream's last value does not hold.
+            "end": curve.series.times[-1] if curve.stream or choice.graph else card.duration_ns,
             **vars(curve.series.within(*choice.window, query.pixels)),
         }
         for side, card in choice.sides.items()

@@ -55,7 +55,7 @@ class Listing:
                 np.append(side.during(start, end, must_change=must_change), False)[rows]
                 for side, rows in self.sides.values()
             )
-            return one | other
+            return np.asarray(one | other)
         began, ended = (self.columns[key] for key in self.lifetime)
         alive = (began <= end) & (ended >= start)
         return alive & ((began >= start) | (ended <= end)) if must_change else alive

@@ -29,7 +29,11 @@ def graph_names(card: Card) -> list[str]:
 
 
 def plan(card: Card, graph: str) -> Plan:
-    return card.cached(("memory plan", graph), lambda: _read_plan(card, graph))
+    """A graph that the card lacks is empty, so that it can be compared with one that has it."""
+    plans = card.cached(
+        "memory plans", lambda: {name: _read_plan(card, name) for name in ["", *graph_names(card)]}
+    )
+    return plans.get(graph, plans[""])
 
 
 def _read_plan(card: Card, graph: str) -> Plan:

@@ -24,7 +24,7 @@ export function mount(root, { card }) {
   const table = new Table({ name: "allocations", onHover: (row) => chart.light(row) });
   const filters = new Filters(table);
   const [controls, legend] = [h(".toolbar"), h(".legend", { id: "legend" })];
-  const note = h("span.note.muted.grow", { id: "points" });
+  const note = h("span.note.muted", { id: "points" });
   const details = h("aside.panel.side", { id: "details", hidden: true });
   const page = h(
     ".rows.memory",

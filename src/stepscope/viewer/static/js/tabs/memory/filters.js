@@ -8,7 +8,7 @@ const FIELDS = ["search", "min", "max"];
 
 export class Filters {
   #unit = h("span");
-  #difference = h("span.note.muted.grow", {}, t("Each figure is this card less the baseline.", "数值为对比卡减去基线卡。"));
+  #difference = h("span.note.muted", {}, t("Figures: compare − baseline", "数值：对比 − 基线"));
   #applied = {};
 
   constructor(table) {
