@@ -36,7 +36,8 @@ _TOTALS = {
 _STEPS = {
     "device": "Device",
     "step": "Step",
-    "total_ns": "Total (ns)",
+    "host_ns": "On the host (ns)",
+    "total_ns": "On the device (ns)",
     **{f"{part}_ns": f"{part.replace('_', ' ').capitalize()} (ns)" for part in STEP_PARTS},
 }
 _TYPES = {"name": pa.string(), "category": pa.string(), "device": pa.string()}
@@ -58,7 +59,7 @@ def _steps(card: Card) -> pa.Table:
         if is_profile(card.run):
             run, origin = profiled_part(card.run), card.origin_ns
             spans = {
-                step: {"start_ns": start - origin, "end_ns": end - origin}
+                step: {"start_ns": start - origin, "end_ns": end - origin, "host_ns": end - start}
                 for step, start, end in host_steps(run)
             }
             for time in step_times(run):

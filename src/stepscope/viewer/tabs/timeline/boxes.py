@@ -33,7 +33,8 @@ def show_boxes(query: Query) -> object:
     labels = events.labels.take(used).to_pylist()
 
     tasks = events.tasks[events.callers[events.tasks] >= 0]
-    tasks = tasks[(events.starts[tasks] >= start) & (_launch_times(events, tasks) <= end)]
+    arrow_ends = np.stack([events.starts[tasks], _launch_times(events, tasks)])
+    tasks = tasks[((start <= arrow_ends) & (arrow_ends <= end)).any(axis=0)]
     return {
         "rows": rows,
         "labels": {

@@ -41,8 +41,15 @@ def show_event(query: Query) -> object:
         if events.track_of(caller).layer == "operators":
             call = _call(run, int(events.ids[caller]))
             reply |= {key: call[key] for key in ("module", "stack", "forward_stack")}
+    site = run.row(
+        """SELECT file, line, code FROM sites WHERE stack IN ($stack, $forward)
+        ORDER BY stack IS NOT DISTINCT FROM $forward DESC""",
+        stack=reply.get("stack"),
+        forward=reply.get("forward_stack"),
+    )
     tasks = tasks[np.argsort(events.starts[tasks], kind="stable")]
     return reply | {
+        "site": site and site._asdict(),
         "tasks": [events.outline(int(task)) for task in tasks[:_MOST_LISTED]],
         "task_count": len(tasks),
         "device_ns": (events.ends[tasks] - events.starts[tasks]).sum(),

@@ -67,6 +67,7 @@ class Events:
     starts: Ints
     ends: Ints
     drawn_ends: Ints  # less any overlap that rounding made
+    parents: Ints  # the event around one on the host, or -1
     ids: Ints  # of an operator call or a device task
     correlations: Ints
     launches: Ints  # when a task was launched, or -1
@@ -128,16 +129,16 @@ def _lay_out(card: Card) -> Events:
         FROM (SELECT DISTINCT name, family, kind FROM {_EVENTS}) ORDER BY label""",
         **axis,
     )
-    # Streams come first, the card's own and the busiest ahead; then the threads that call most.
+    # Streams come first, the card's own and the busiest ahead; then the busiest threads.
     tracks = run.arrow(
         f"""SELECT layer, device, lane, events, row_number() OVER (ORDER BY layer <> 'stream',
-            device <> $device, device, computing DESC, calls DESC, lane,
+            device <> $device, device, computing DESC, busy DESC, lane,
             list_position(['python', 'operators', 'queue', 'runtime'], layer)) - 1 AS track
         FROM (
             SELECT layer, device, lane, count(*) AS events,
                 sum(if(kind = 'compute', ends - starts, 0)) AS computing,
-                sum(count(*) FILTER (layer IN ('operators', 'stream')))
-                    OVER (PARTITION BY device, lane) AS calls
+                sum(sum(if(kind IN ('operator', 'communication'), ends - starts, 0)))
+                    OVER (PARTITION BY device, lane) AS busy
             FROM {_EVENTS} GROUP BY layer, device, lane
         ) ORDER BY track""",
         device=card.device or "",
@@ -153,7 +154,7 @@ def _lay_out(card: Card) -> Events:
         **axis,
     )
     found["drawn"] = _without_near_misses(found["track"], found["starts"], found["ends"])
-    _, depths = nest(found["track"], found["starts"], found["drawn"])
+    parents, depths = nest(found["track"], found["starts"], found["drawn"])
     heights = np.zeros(len(tracks), np.int64)
     np.maximum.at(heights, found["track"], depths + 1)
     first_rows = np.cumsum(heights) - heights
@@ -166,6 +167,8 @@ def _lay_out(card: Card) -> Events:
         np.flatnonzero((layers == layer)[found["track"]])
         for layer in ("operators", "runtime", "stream")
     )
+    parents = np.where(parents >= 0, np.argsort(order)[parents], -1)[order]
+    parents[tasks] = -1  # tasks that overlap run side by side
     callers = _look_up(found["op"], found["id"], operators)
     orphans = tasks[callers[tasks] < 0]
     callers[orphans] = _look_up(found["correlation"][orphans], found["correlation"], calls)
@@ -183,6 +186,7 @@ def _lay_out(card: Card) -> Events:
         starts=found["starts"],
         ends=found["ends"],
         drawn_ends=found["drawn"],
+        parents=parents,
         ids=found["id"],
         correlations=found["correlation"],
         launches=found["launch"],

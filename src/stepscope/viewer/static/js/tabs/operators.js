@@ -1,5 +1,5 @@
 // The Operators tab: where each step's time went, and totals by operator, kernel and runtime call.
-import { loader } from "../data.js";
+import { load, loader } from "../data.js";
 import { divider, empty, fill, h, swatch } from "../dom.js";
 import { Table } from "../table.js";
 import { currentView, go, link } from "../view.js";
@@ -7,7 +7,6 @@ import { count, duration, MISSING, sizeCell, t } from "../words.js";
 import { percent } from "./timeline/kinds.js";
 
 const COMMAND = "stepscope run --profile 4-8 train.py";
-const EVENTS = { operators: ["operators"], kernels: ["device_tasks"], calls: ["api_calls"] };
 
 const time = (ns) => h("span", { title: ns == null ? null : `${count(ns)} ns` }, duration(ns));
 const timeColumn = (key, label) => ({ key, label, numeric: true, cell: time });
@@ -24,14 +23,13 @@ export function mount(root, { card }) {
 }
 
 function build(root, card, about) {
-  const has = (table) => card.tables.includes(table);
   // Without a device, the analysis lets operators stand in for kernels and runtime calls.
-  const isReal = (subject) =>
-    subject === "operators" || EVENTS[subject].some(has) || about[subject].filled.includes("reported");
+  const has = (table, { filled }) => card.tables.includes(table) || filled.includes("reported");
+  const [hasKernels, hasCalls] = [has("device_tasks", about.kernels), has("api_calls", about.calls)];
   const names = {
     operators: t("Operators", "算子"),
-    kernels: has("device_tasks") || isReal("kernels") ? t("Kernels", "内核") : t("CPU kernels", "CPU 内核"),
-    calls: isReal("calls") ? t("Runtime calls", "运行时调用") : t("Outermost calls", "最外层调用"),
+    kernels: hasKernels ? t("Kernels", "内核") : t("CPU kernels", "CPU 内核"),
+    calls: hasCalls ? t("Runtime calls", "运行时调用") : t("Outermost calls", "最外层调用"),
   };
   const subjects = Object.keys(names).filter((subject) => about[subject].rows);
   if (!subjects.length && !about.steps.rows) {
@@ -43,14 +41,20 @@ function build(root, card, about) {
   const [switches, note] = [h(".toolbar.operators-subjects"), h("span.muted.grow", { id: "note" })];
   const label = t("Search names", "搜索名称");
   const oninput = () => go({ search: input.value, ...totals.firstPage }, { replace: true });
-  const input = h("input", { id: "search", type: "search", placeholder: label, "aria-label": label, oninput });
+  const input = h("input", {
+    id: "search", type: "search", placeholder: label, "aria-label": label, oninput,
+  });
   const key = parts().map(([colour, name]) => h("span.muted", {}, swatch(`var(--${colour})`), name));
+  const scope = t(
+    "The bar begins at the step's first task; Preparing is the time before that.",
+    "条形从迭代的第一个任务开始；此前的时间为“准备”。",
+  );
   const height = subjects.length ? `0 0 ${118 + 26 * Math.min(about.steps.rows, 7)}px` : "1";
   fill(root, h(".rows", {},
     about.steps.rows > 0 && h(".panel.rows.operators-steps", { style: { flex: height } },
       h(".toolbar", {},
         h("h2", {}, t("Time per step", "每个迭代的耗时")),
-        h("span.muted.grow", {}, source(about.steps)),
+        h("span.muted.grow", {}, source(about.steps) || scope),
         key,
       ),
       steps.element,
@@ -61,11 +65,14 @@ function build(root, card, about) {
     ],
   ));
 
+  let isFirst = true;
+
   async function showTotals(view) {
     const subject = subjects.includes(view.subject) ? view.subject : subjects[0];
     fill(switches, subjects.map((one) => {
       const onclick = () => go({ subject: one, "totals.sort": null, ...totals.firstPage });
-      return h("button", { id: `show-${one}`, "aria-pressed": String(one === subject), onclick }, names[one]);
+      const pressed = String(one === subject);
+      return h("button", { id: `show-${one}`, "aria-pressed": pressed, onclick }, names[one]);
     }));
     if (document.activeElement !== input) input.value = view.search ?? "";
     const unprofiled = t(
@@ -74,7 +81,16 @@ function build(root, card, about) {
     );
     fill(note, about.is_profile ? source(about[subject]) : [unprofiled, h("code", {}, COMMAND)]);
     const columns = totalColumns(about[subject].filled);
-    await totals.update(view, "operators/totals", { subject, search: view.search }, columns);
+    const { search } = view;
+    const { total } = await totals.update(view, "operators/totals", { subject, search }, columns);
+    const isFromLink = isFirst && !view.subject;
+    isFirst = false;
+    if (total || !isFromLink) return;
+    // A link need not know whether it names an operator, a kernel or a runtime call.
+    for (const other of subjects.slice(1)) {
+      const found = await load("operators/totals", { subject: other, search, length: 1 });
+      if (found.total && input.isConnected) return go({ subject: other }, { replace: true });
+    }
   }
 
   return (view) => Promise.all([
@@ -89,7 +105,7 @@ const source = ({ filled }) =>
 
 const parts = () => [
   ["blue", t("Compute", "计算"), (step) => step.computing_ns - step.overlapped_ns],
-  ["teal", t("Both at once", "计算通信重叠"), (step) => step.overlapped_ns],
+  ["teal", t("Overlapped", "重叠"), (step) => step.overlapped_ns],
   ["orange", t("Communication", "通信"), (step) => step.not_overlapped_ns],
   ["grey", t("Idle", "空闲"), (step) => step.free_ns],
 ];
@@ -108,7 +124,10 @@ function stepColumns(filled) {
     const text = step == null ? t("Whole profile", "整个采集") : String(step);
     return to == null ? text : h("a", { href: link({ tab: "timeline", from, to }) }, text);
   };
-  const optional = [
+  const times = [
+    timeColumn("host_ns", t("On the host", "主机耗时")),
+    timeColumn("total_ns", t("On the device", "设备耗时")),
+    timeColumn("computing_ns", t("Compute", "计算")),
     timeColumn("not_overlapped_ns", t("Communication, not overlapped", "通信（未重叠）")),
     timeColumn("overlapped_ns", t("Overlapped", "重叠")),
     timeColumn("free_ns", t("Idle", "空闲")),
@@ -119,9 +138,7 @@ function stepColumns(filled) {
     { key: "step", label: t("Step", "迭代"), cell: number },
     { key: "device", label: t("Device", "设备") },
     { key: "split", label: "", sortable: false, cell: bar },
-    timeColumn("total_ns", t("Total", "总计")),
-    timeColumn("computing_ns", t("Compute", "计算")),
-    ...optional.filter(({ key }) => filled.includes(key)),
+    ...times.filter(({ key }) => filled.includes(key)),
   ];
 }
 

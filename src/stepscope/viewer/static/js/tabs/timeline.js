@@ -1,6 +1,6 @@
 // The Timeline tab: streams and threads, the selected event, and totals of the range in view.
 import { loader } from "../data.js";
-import { divider, empty, fill, h } from "../dom.js";
+import { divider, empty, fill, h, select } from "../dom.js";
 import { Overview } from "../overview.js";
 import { Table } from "../table.js";
 import { currentView, go, link, rangeOf, zoomTo } from "../view.js";
@@ -38,7 +38,7 @@ function toggle(index) {
 }
 
 function build(root, card, tracks) {
-  const [loadSteps, loadEvent, loadMatches] = [loader(), loader(), loader()];
+  const [loadSteps, loadAllSteps, loadEvent, loadMatches] = Array.from({ length: 4 }, loader);
   const [key, tally] = [h(".toolbar.muted.grow"), h("span.muted", { id: "tally" })];
   const onBoxes = (boxes) => {
     fill(key, legend(new Set(Object.values(boxes.labels).map(({ kind }) => kind))));
@@ -50,6 +50,7 @@ function build(root, card, tracks) {
   const table = new Table({ name: "range" });
   const side = h(".panel.side.timeline-details", { id: "details" });
   const [heading, found] = [h("h2"), h("span.muted.grow", { id: "found" })];
+  const picker = h(".timeline-step");
   let selected, revealed, described;
 
   const findMatches = (load, { search, exact, from, to }) =>
@@ -88,7 +89,7 @@ function build(root, card, tracks) {
     h(".rows.grow", {},
       h(".panel.rows.grow", {},
         toolbar,
-        h(".timeline-overview", {}, overview.element),
+        h(".timeline-overview", {}, overview.element, picker),
         h(".timeline-chart.grow", {}, chart.element, chart.scroller),
         h(".toolbar.timeline-key", {}, key),
       ),
@@ -97,6 +98,14 @@ function build(root, card, tracks) {
     ),
     side,
   ));
+
+  async function showPicker(range) {
+    const steps = await loadAllSteps("steps");
+    const options = steps.map(({ step, start_ns, end_ns }) => [`${start_ns},${end_ns}`, step]);
+    const pick = (value) => zoomTo(value ? value.split(",") : null);
+    const label = t("Go to step", "跳到迭代");
+    fill(picker, steps.length > 0 && select("step", label, [["", "–"], ...options], range, pick));
+  }
 
   async function showMatches(view) {
     const { total, position } = view.search ? await findMatches(loadMatches, view) : {};
@@ -132,24 +141,24 @@ function build(root, card, tracks) {
     if (input.dataset.shown !== (search ?? "")) input.value = input.dataset.shown = search ?? "";
     arrows.checked = view.arrows !== "0";
     const length = card.is_timed ? duration(to - from) : count(to - from);
-    fill(heading, t(`${search ? "Matches in" : "In"} the ${length} in view`, `可见的 ${length} 内的${search ? "匹配" : "统计"}`));
+    const what = search ? t("Matches", "匹配") : t("Totals", "统计");
+    fill(heading, t(`${what} within these ${length}`, `这 ${length} 内的${what}`));
     const open = openTracks(view);
     await Promise.all([
       chart.update({ range, steps, selected, open, search, exact, hasArrows: arrows.checked }),
       overview.update(range, card.duration_ns),
       table.update(view, "timeline/statistics", { from, to, search, exact }, columns(card, table)),
       showMatches(view),
+      showPicker(range),
       showDetails(range, isAsked),
     ]);
   };
 }
 
-function describe({ rows, in_view, launches, arrows }, wantsArrows) {
-  const counts = Object.values(rows).flatMap((row) => row.counts);
-  const merged = count(counts.reduce((sum, n) => sum + (n > 1 ? n : 0), 0));
+function describe({ in_view, merged, launches, arrows }, wantsArrows) {
   const parts = [
     t(`${count(in_view)} events in range`, `范围内 ${count(in_view)} 个事件`),
-    merged !== "0" && t(`${merged} merged`, `${merged} 个已合并`),
+    merged > 0 && t(`${count(merged)} merged`, `${count(merged)} 个已合并`),
     wantsArrows && launches > arrows.length &&
       t(`zoom in for ${count(launches)} arrows`, `放大以显示 ${count(launches)} 条连线`),
   ];
@@ -160,8 +169,9 @@ function columns({ is_timed }, table) {
   const onclick = (search) => () => go({ search, exact: 1, ...table.firstPage });
   const name = (text) => h("button.link", { title: text, onclick: onclick(text) }, text);
   const times = [
-    { key: "total_ns", label: t("Time in range", "范围内耗时"), numeric: true, cell: duration },
-    { key: "share", label: t("Of the range", "占范围比例"), numeric: true, cell: percent },
+    { key: "total_ns", label: t("Total", "总耗时"), numeric: true, cell: duration },
+    { key: "self_ns", label: t("Self", "自身耗时"), numeric: true, cell: duration },
+    { key: "share", label: t("Self, share", "自身占比"), numeric: true, cell: percent },
     { key: "mean_ns", label: t("Mean", "平均"), numeric: true, cell: duration },
     { key: "max_ns", label: t("Max", "最大"), numeric: true, cell: duration },
   ];

@@ -10,9 +10,11 @@ export const LEFT = 190;
 const TOP = 16;
 const ROW = 17;
 const GAP = 5;
-const FOLDED_ROWS = 4;
+const ROWS_THAT_FIT = 20;
 const NEAR_PIXELS = 3;
 const SPARE_PIXELS = 8 * ROW;
+
+const foldedRows = ({ layer }) => (layer === "stream" ? 2 : 4);
 
 export class Chart extends Plot {
   #load = loader();
@@ -71,14 +73,20 @@ export class Chart extends Plot {
     return this.#tops.get(row) - this.scroller.scrollTop;
   }
 
+  #canFold(track) {
+    const last = this.tracks.at(-1);
+    return last.first_row + last.rows > ROWS_THAT_FIT && track.rows > foldedRows(track) + 1;
+  }
+
   #place() {
     const { open, selected } = this.#shown;
     let top = TOP + GAP;
     this.#tops.clear();
     this.#placed = this.tracks.map((track, index) => {
-      const reach = selected?.track.first_row === track.first_row ? selected.row - track.first_row : 0;
-      const isOpen = open.includes(index) || track.rows <= FOLDED_ROWS + 1;
-      const rows = isOpen ? track.rows : Math.max(FOLDED_ROWS, reach + 1);
+      const isSelected = selected?.track.first_row === track.first_row;
+      const reach = isSelected ? selected.row - track.first_row : 0;
+      const isOpen = open.includes(index) || !this.#canFold(track);
+      const rows = isOpen ? track.rows : Math.max(foldedRows(track), reach + 1);
       for (let row = 0; row < rows; row++) this.#tops.set(track.first_row + row, top + row * ROW);
       top += rows * ROW + GAP;
       return { track, index, rows };
@@ -101,7 +109,9 @@ export class Chart extends Plot {
     const where = { from: range[0], to: range[1], width: Math.round(this.width), rows: rows.join() };
     this.#boxes = await this.#load("timeline/boxes", { ...where, search, exact });
     this.redraw();
-    this.onBoxes(this.#boxes);
+    const isOnScreen = (row) => this.y(row) + ROW > TOP && this.y(row) < this.bottom;
+    const counts = rows.filter(isOnScreen).flatMap((row) => this.#boxes.rows[row].counts);
+    this.onBoxes({ ...this.#boxes, merged: counts.reduce((sum, n) => sum + (n > 1 ? n : 0), 0) });
   }
 
   #paint(context) {
@@ -132,13 +142,14 @@ export class Chart extends Plot {
     const isFirst = index === 0 || trackName(this.tracks[index - 1])[0] !== place;
     context.fillStyle = colour(isFirst ? "border" : "grid");
     context.fillRect(isFirst ? 0 : LEFT, y - 3, this.right, 1);
-    const middle = Math.min(Math.max(y, TOP), y + (rows - 1) * ROW) + ROW / 2;
+    const lowest = y + (rows - (this.#canFold(track) ? 2 : 1)) * ROW;
+    const middle = Math.min(Math.max(y, TOP), lowest) + ROW / 2;
     context.fillStyle = colour("text");
     if (isFirst) context.fillText(place, 0, middle, 104);
     context.textAlign = "right";
     context.fillStyle = colour("muted");
     context.fillText(content, LEFT - 8, middle, 74);
-    if (track.rows > FOLDED_ROWS + 1) {
+    if (this.#canFold(track)) {
       const hidden = track.rows - rows;
       const more = t(`+ ${hidden} deeper`, `+ 更深 ${hidden} 层`);
       context.fillStyle = colour("accent");
@@ -214,7 +225,7 @@ export class Chart extends Plot {
   #choose(x, y) {
     if (x < LEFT) {
       const { index, track } = this.#placed.findLast((one) => this.y(one.track.first_row) <= y) ?? {};
-      return track?.rows > FOLDED_ROWS + 1 && this.onToggle(index);
+      return track && this.#canFold(track) && this.onToggle(index);
     }
     const box = this.#boxAt(x, y);
     if (!(box?.counts > 1)) return this.onSelect(box?.events);
@@ -230,6 +241,8 @@ const leading = (name, kind) =>
 function fitted(context, text, room) {
   const { width } = context.measureText(text);
   if (width <= room) return text;
+  const bare = text.replace(/^(void )?(\w+::)+/, ""); // a namespace is the first thing to go
+  if (bare !== text) return fitted(context, bare, room);
   const kept = Math.floor((text.length * room) / width) - 2;
   return kept < 2 ? "" : `${text.slice(0, kept)}…`;
 }

@@ -52,11 +52,18 @@ export async function details(event, card, range) {
     const name = block.block == null ? h("span", {}, text) : h("a", { href }, text);
     return h("li", {}, name, h("span", {}, [note, size(block.size_bytes)].filter(Boolean).join(" · ")));
   };
-  const { track, caller, tasks, allocated = [], accessed = [], more = [] } = event;
+  const { track, caller, site, tasks, allocated = [], accessed = [], more = [] } = event;
   const subject = SUBJECTS[track.layer];
   const hasTotals = subject && (track.layer !== "stream" || event.kind === "compute");
   const totals = link({ tab: "operators", subject, search: event.family });
   const length = event.never_returned ? t("never returned", "未返回") : time(event.end_ns - event.start_ns);
+  const callerTitle = track.layer === "stream" ? t("Launched by", "下发自") : t("Called by", "调用方");
+  const allocation = (block) =>
+    blockRow(block, `${t("block", "内存块")} ${block.block}`, block.is_live && t("still live", "仍存活"));
+  const access = (block) => {
+    const verb = block.is_write ? t("write", "写") : t("read", "读");
+    return blockRow(block, `${block.dtype ?? ""} [${block.shape ?? ""}]`, verb);
+  };
   const stack = async (title, id) => id != null && [h("h3", {}, title), await stackList(id)];
   return [
     h("h2", {}, event.name),
@@ -80,25 +87,18 @@ export async function details(event, card, range) {
       [t("Input shapes", "输入形状"), shapes(event.input_shapes)],
       [t("Input types", "输入类型"), event.input_types?.split(";").filter(Boolean).join(", ")],
       [t("Module", "模块"), event.module],
+      site && [t("Source line", "源码行"), [site.file, site.line].filter(Boolean).join(":")],
     ]),
-    caller && list("caller", track.layer === "stream" ? t("Launched by", "下发自") : t("Called by", "调用方"), [eventRow(caller)]),
+    site?.code && h("code", { id: "source" }, site.code),
+    caller && list("caller", callerTitle, [eventRow(caller)]),
     list("launched", t("Launched", "下发的任务"), tasks.map(eventRow), event.task_count),
     list(
       "allocated",
       `${t("Allocated", "分配")} ${size(allocated[0]?.total_bytes)}`,
-      allocated.map((block) =>
-        blockRow(block, `${t("block", "内存块")} ${block.block}`, block.is_live && t("still live", "仍存活")),
-      ),
+      allocated.map(allocation),
       allocated[0]?.total,
     ),
-    list(
-      "accessed",
-      t("Accessed", "访问"),
-      accessed.map((block) =>
-        blockRow(block, `${block.dtype ?? ""} [${block.shape ?? ""}]`, block.is_write ? t("write", "写") : t("read", "读")),
-      ),
-      accessed[0]?.total,
-    ),
+    list("accessed", t("Accessed", "访问"), accessed.map(access), accessed[0]?.total),
     await stack(t("Stack", "调用栈"), event.stack),
     await stack(t("Stack of the forward operator", "前向算子的调用栈"), event.forward_stack),
     more.length > 0 && [h("h3", {}, t("From the profiler", "来自性能分析器")), facts(more)],

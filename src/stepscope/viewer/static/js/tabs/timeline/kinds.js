@@ -31,6 +31,7 @@ export const percent = (share) => (share == null ? MISSING : `${(share * 100).to
 /** Where a track ran, and what it holds. */
 export function trackName({ layer, device, lane }) {
   const number = lane < 0 ? "" : ` ${lane}`;
+  if (layer === "stream" && lane < 0) return [device, t("no stream", "未知流")];
   if (layer === "stream") return [device, t("stream", "流") + number];
   const layers = {
     python: "Python",
