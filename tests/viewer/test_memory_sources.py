@@ -46,7 +46,7 @@ def test_two_ascend_cards_alone_and_compared(open_page):
 
         choose(page, "#group", "component")
         assert peaks(page)["GE Allocated"] == f"{most(totals, 'Total Allocated(MB)', 'GE'):.2f} MB"
-        modules = sheet(folders[0], "npu_module_mem")
+        modules = [m for m in sheet(folders[0], "npu_module_mem") if float(m["Total Reserved(MB)"])]
         assert {name: float(peak) for name, peak, _ in rows(page)} == pytest.approx(
             {m["Component"]: most(modules, "Total Reserved(MB)", m["Component"]) for m in modules},
             abs=6e-4,

@@ -72,14 +72,14 @@ def _look_up_totals(card: Card, columns: dict[str, Ints], pool_names: list[str])
 
 
 def components(card: Card) -> Listing:
-    """Each component's peak and the first time that it was reached, largest first."""
+    """The peak of each component that reserved anything, and its first time. Largest first."""
 
     def read() -> Listing:
         peaks = card.run.arrow(
             """SELECT DISTINCT ON (component) component, reserved_bytes AS size,
                 time_ns - $origin AS time
             FROM component_totals
-            WHERE device = $device AND reserved_bytes NOT NULL AND time_ns NOT NULL
+            WHERE device = $device AND reserved_bytes > 0 AND time_ns NOT NULL
             ORDER BY reserved_bytes DESC, time_ns, component""",
             origin=card.origin_ns,
             device=card.device,

@@ -26,12 +26,13 @@ export function mount(root, { card }) {
   const [controls, legend] = [h(".toolbar"), h(".legend", { id: "legend" })];
   const note = h("span.note.muted", { id: "points" });
   const details = h("aside.panel.side", { id: "details", hidden: true });
+  const listing = h("section.panel.rows.grow", {}, filters.element, table.element);
   const page = h(
     ".rows.memory",
     { hidden: true },
     h("section.panel.rows.grow", {}, controls, legend, overview.element, chart.element),
     divider(),
-    h(".columns.lower", {}, h("section.panel.rows.grow", {}, filters.element, table.element), details),
+    h(".columns.lower", {}, listing, details),
   );
   fill(root, page);
 
@@ -98,10 +99,11 @@ function selectors({ graphs, has_history }, { graph, group }, table) {
     ...graphs.map(({ name }) => [name, t(`Static graph ${name}`, `静态图 ${name}`)]),
   ];
   const regroup = (value) => go({ ...afresh, group: value });
+  const regraph = (value) => go({ ...afresh, graph: value });
+  const state = { disabled: !!graph };
   return [
-    select("group", t("Group by", "分组方式"), Object.entries(groups()), group, regroup, { disabled: !!graph }),
-    graphs.length > 0 &&
-      select("graph", t("Graph", "图"), choices, graph?.name ?? "", (name) => go({ ...afresh, graph: name })),
+    select("group", t("Group by", "分组方式"), Object.entries(groups()), group, regroup, state),
+    graphs.length > 0 && select("graph", t("Graph", "图"), choices, graph?.name ?? "", regraph),
   ];
 }
 

@@ -64,7 +64,7 @@ export function columnsOf(kind, isTimed, { isDifference = false } = {}) {
   return TABLES[kind].map(([key, english, chinese, given]) => {
     const unit = given === "ms" && !isTimed ? t("events", "事件") : given;
     const label = t(english, chinese) + (unit ? `(${unit})` : "");
-    if (unit == null) return { key, label, cell: key === "name" ? nameCell : null };
+    if (unit == null) return { key, label, cell: key === "name" ? nameCell : undefined };
     return { key, label, numeric: true, cell: numberCell(key, unit, isDifference) };
   });
 }

@@ -13,8 +13,8 @@ export const detailsColumn = () => ({
 export function fillDetails(panel, row, columns, differences) {
   panel.hidden = !row;
   if (!row) return;
-  const cell = (column, side) =>
-    h("td.numeric", {}, side ? (column.cell?.(side[column.key], side) ?? side[column.key] ?? MISSING) : MISSING);
+  const cell = ({ key, cell: format = (value) => value }, side) =>
+    h("td.numeric", {}, (side && format(side[key], side)) || MISSING);
   const lines = columns.map((column, index) =>
     column.key !== "name" && h(
       "tr",

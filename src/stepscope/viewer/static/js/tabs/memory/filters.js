@@ -12,7 +12,8 @@ export class Filters {
   #applied = {};
 
   constructor(table) {
-    const bound = (id, label) => h("input", { id, type: "number", step: "any", placeholder: label, "aria-label": label });
+    const bound = (id, label) =>
+      h("input", { id, type: "number", step: "any", placeholder: label, "aria-label": label });
     this.inputs = {
       search: h("input", { id: "search", type: "search", placeholder: t("Part of a name", "按名称搜索") }),
       min: bound("min", t("Min", "最小值")),
