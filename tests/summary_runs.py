@@ -56,17 +56,27 @@ def leaking_run(folder):
         steps=steps,
         blocks=blocks,
         pool_totals=totals,
-        roles=[{'time_ns': START, 'block': 0, 'role': "weights", 'name': "encoder"}],
-        refusals=[{'time_ns': refused, 'device': "cpu", 'requested_bytes': 1024 * MiB, 'stack': 3}],
+        roles=[{"time_ns": START, "block": 0, "role": "weights", "name": "encoder"}],
+        refusals=[{"time_ns": refused, "device": "cpu", "requested_bytes": 1024 * MiB, "stack": 3}],
         corruptions=[
             {
-                'time_ns': START + 3 * STEP_NS + 250, 'watch': MARKUP, 'device': "cpu", 'address': 16 * MiB,
-                'size_bytes': 8 * MiB, 'operator': "my::kernel", 'between': False, 'stack': 3, 'changed_bytes': 2,
-                'first_offset': 64, 'last_offset': 65, 'before': "0000", 'after': "ffff",
+                "time_ns": START + 3 * STEP_NS + 250,
+                "watch": MARKUP,
+                "device": "cpu",
+                "address": 16 * MiB,
+                "size_bytes": 8 * MiB,
+                "operator": "my::kernel",
+                "between": False,
+                "stack": 3,
+                "changed_bytes": 2,
+                "first_offset": 64,
+                "last_offset": 65,
+                "before": "0000",
+                "after": "ffff",
             }
         ],
         **frames(build="model = Model()", keep=f"kept.append({MARKUP})", work="y = f(x)"),
-    )  # fmt: skip
+    )
     return folder
 
 

@@ -83,26 +83,25 @@ def memory_panel(subject: Subject) -> Element | None:
 
 def _levels(card: Card, spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
     """The most that was allocated in each span, and what was at its end."""
-    starts, ends = np.array(spans, np.int64).T
-    # A span's end may be the next one's start; an event at that moment counts for the earlier.
-    card.run.register("bars", {"bar": np.arange(len(spans)), "began": starts, "ended": ends})
-    rows = card.run.rows(
-        """SELECT bar, time_ns >= began AS is_inside, max(allocated_bytes) AS most,
-            arg_max(allocated_bytes, (time_ns, position)) AS last
-        FROM (
-            SELECT time_ns, allocated_bytes, row_number() OVER () AS position FROM pool_totals
-            WHERE pool = $pool AND device = $device AND allocated_bytes NOT NULL
-        ) ASOF JOIN bars ON time_ns <= ended GROUP BY ALL""",
+    events = card.run.arrays(
+        """SELECT time_ns, allocated_bytes FROM pool_totals
+        WHERE pool = $pool AND device = $device
+            AND time_ns NOT NULL AND allocated_bytes NOT NULL""",
         pool=FRAMEWORK_POOL,
         device=card.device,
     )
-    found = {(row.bar, row.is_inside): (row.most, row.last) for row in rows}
-    levels, held = [], 0
-    for bar in range(len(spans)):
-        _, before = found.get((bar, False), (0, held))
-        most, held = found.get((bar, True), (0, before))
-        levels.append((max(most, before), held))
-    return levels
+    times, totals = events["time_ns"], events["allocated_bytes"]
+    if np.any(times[1:] < times[:-1]):
+        order = np.argsort(times, kind="stable")
+        times, totals = times[order], totals[order]
+    starts, ends = np.array(spans, np.int64).T
+    # A span begins with what the event before it left.
+    firsts = np.maximum(np.searchsorted(times, starts) - 1, 0)
+    stops = np.searchsorted(times, ends, side="right")
+    return [
+        (int(totals[first:stop].max()), int(totals[stop - 1])) if stop else (0, 0)
+        for first, stop in zip(firsts, stops, strict=True)
+    ]
 
 
 def time_panel(subject: Subject) -> Element | None:
@@ -155,7 +154,8 @@ def profile_panel(subject: Subject) -> Element | None:
         bars.append(Bar(str(step.step), "\n".join([name, *lines]), parts, view))
     title = t("Device time per profiled step", "每步设备耗时构成")
     if len(bars) < _FEWEST_STEPS:
-        return panel("step-split", title, [_split(subject, bar) for bar in bars])
+        extent = t("from the step's first task on", "自该步的首个任务起")
+        return panel("step-split", title, [_split(subject, bar) for bar in bars], aside=extent)
     chart = bar_chart(title, bars, [colour for colour, _ in series], format_time)
     return panel("step-split", title, chart, aside=[_merged(t, each), legend(series)])
 
