@@ -106,6 +106,8 @@ def _common_flags(torch_root: Path) -> list[str]:
     import torch
 
     includes = [torch_root / "include", torch_root / "include/torch/csrc/api/include"]
+    # conda links torch's own headers in from its prefix, and leaves pybind11's there.
+    prefix = [] if (includes[0] / "pybind11").exists() else [(includes[0] / "c10").resolve().parent]
     return [
         "-O2",
         "-DNDEBUG",  # as in torch's wheels: RecordFunction's layout depends on it
@@ -116,6 +118,7 @@ def _common_flags(torch_root: Path) -> list[str]:
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         f"-I{NATIVE}",
         *(f"-isystem{path}" for path in [*includes, sysconfig.get_path("include")]),
+        *(f"-idirafter{path}" for path in prefix),
         *shlex.split(os.environ.get("STEPSCOPE_CXXFLAGS", "")),
     ]
 
