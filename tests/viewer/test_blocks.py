@@ -103,6 +103,18 @@ def test_clicked_bands_stay_open_with_their_accesses_and_holder(address, open_pa
     page = open_page(address, tab="blocks")
     assert owners(page) == ["gradients", "8.00 MiB", "weights", "4.00 MiB", "inputs", "2.00 MiB"]
 
+    inks = page.evaluate(
+        """(spots) => spots.map(([x, y]) => {
+            const canvas = document.querySelector("#bands canvas");
+            const box = canvas.getBoundingClientRect();
+            return [...canvas.getContext("2d").getImageData(x - box.x, y - box.y, 1, 1).data];
+        })""",
+        [spot(page, 33, height / 14) for height in (1.3, 7.3, 13.3)],
+    )
+    (red, _, blue, _), (more_red, _, less_blue, _), above = inks
+    assert blue > red + 100 and more_red > less_blue + 100  # weights are blue, gradients orange
+    assert above[3] == 0
+
     for ms, height in [(30, 8), (80, 6.5)]:  # block 2 lies from 4 to 12 MiB, block 4 from 6 to 7
         page.mouse.click(*spot(page, ms, height / 14))
         settle(page)

@@ -29,17 +29,18 @@ def show_bands(query: Query) -> object:
 
     drawn = np.ones(len(seen), bool)
     if len(seen) > MOST_BANDS:
-        drawn[np.argpartition(-size, MOST_BANDS)[MOST_BANDS:]] = False
+        area = size * (last - first)
+        drawn[np.argpartition(-area, MOST_BANDS)[MOST_BANDS:]] = False
         drawn |= np.isin(lives.block[seen], chosen_ids(query))
     changes = np.zeros((len(ROLES), width + 1), np.int64)
     np.add.at(changes, (owner[~drawn], first[~drawn]), size[~drawn])
     np.subtract.at(changes, (owner[~drawn], last[~drawn]), size[~drawn])
     merged = changes.cumsum(axis=1)[:, :-1]
 
-    changes = np.zeros(width + 1, np.int64)
-    np.add.at(changes, first, size)
-    np.subtract.at(changes, last, size)
-    recorded = changes.cumsum()[:-1]
+    steps = np.zeros(width + 1, np.int64)
+    np.add.at(steps, first, size)
+    np.subtract.at(steps, last, size)
+    recorded = steps.cumsum()[:-1]
     begun = np.searchsorted(lives.since, end, "right")
     at = seen[drawn]
     return {
@@ -57,7 +58,7 @@ def show_bands(query: Query) -> object:
             "owner": owner[drawn],
             "first": first[drawn],
             "last": last[drawn],  # exclusive
-            "unfreed": (lives.since[at] >= start) & (lives.until[at] > end),
+            "unfreed": ~lives.older[at] & (lives.since[at] >= start) & (lives.until[at] > end),
         },
     }
 

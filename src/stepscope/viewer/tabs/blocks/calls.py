@@ -13,6 +13,7 @@ from stepscope.viewer.query import Query
 
 _PYTHON = "(FROM spans WHERE kind = 'python')"
 _MOST_LEVELS = 24
+_NAMED_LEVELS = 5  # the page draws the others thin
 _MOST_THREADS = 100
 _LEAST_PIXELS = 3
 
@@ -35,9 +36,10 @@ def show_calls(query: Query) -> object:
     calls = card.cached(("calls", thread), lambda: _read(card, thread, threads[thread]))
 
     at = np.flatnonzero(calls.end[: np.searchsorted(calls.start, end)] > start)
-    # Of the calls around the whole view, only the innermost says something.
+    # The outer calls around the whole view say least, so they give way to deeper ones.
     around = (calls.start[at] <= start) & (calls.end[at] >= end)
-    level = calls.depth[at] - calls.depth[at[around]].max(initial=0)
+    spare = max(calls.depth[at].max(initial=0) + 1 - _NAMED_LEVELS, 0)
+    level = calls.depth[at] - min(calls.depth[at[around]].max(initial=0), spare)
     kept = (level >= 0) & (level < _MOST_LEVELS)
     at, level = at[kept], level[kept]
     scale = width / (end - start)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stepscope.analysis.memory.owners import ROLES, create_block_owners
 from stepscope.analysis.memory.waste_sight import NEVER
@@ -84,12 +85,15 @@ class Lives:
     since: Ints
     until: Ints
     owner: Ints  # an index of ROLES
+    older: NDArray[np.bool_]
     ends: Ints  # `until`, sorted
     times: Ints  # rising, from -1
     totals: Ints
 
     def total_at(self, time_ns: int) -> int:
-        return int(self.totals[np.searchsorted(self.times, time_ns, "right") - 1])
+        """The greatest, if several changes share this time."""
+        low, high = np.searchsorted(self.times, [time_ns, time_ns + 1])
+        return int(self.totals[min(low, high - 1) : high].max())
 
     def peak(self, start: int, end: int) -> int:
         """The first moment of the inclusive range at which the total is greatest."""
@@ -103,9 +107,9 @@ def lives_of(query: Query) -> Lives:
 
 def _read(query: Query) -> Lives:
     card = query.card
-    block, size, since, until, owner = card.run.arrays(
+    block, size, since, until, owner, older = card.run.arrays(
         f"""SELECT block, size_bytes, since, until,
-            (list_position({list(ROLES)}, owner) - 1)::BIGINT
+            (list_position({list(ROLES)}, owner) - 1)::BIGINT, alloc_ns IS NULL
         FROM {chosen_blocks(query)} ORDER BY since, block"""
     ).values()
     times, totals = card.run.arrays(
@@ -126,7 +130,7 @@ def _read(query: Query) -> Lives:
         np.add.at(totals, at, np.concatenate([size, -size[freed]]))
         totals = totals.cumsum()
     times, totals = np.append(-1, times), np.append(0, totals)
-    return Lives(block, size, since, until, owner, np.sort(until), times, totals)
+    return Lives(block, size, since, until, owner, older, np.sort(until), times, totals)
 
 
 def chosen_moment(query: Query) -> int:

@@ -6,12 +6,14 @@ import numpy as np
 
 from stepscope.analysis.memory.owners import ROLES
 from stepscope.analysis.memory.segments import Segments, is_expandable, segments_at
+from stepscope.log.errors import StepscopeError
+from stepscope.store.schema import FRAMEWORK_POOL
 from stepscope.store.tables import Ints
 from stepscope.viewer.paging import Paging
 from stepscope.viewer.query import Query
 from stepscope.viewer.tabs.blocks.details import chosen_ids
 from stepscope.viewer.tabs.blocks.lists import chosen_address
-from stepscope.viewer.tabs.blocks.lives import chosen_moment, lives_of
+from stepscope.viewer.tabs.blocks.lives import chosen_moment, chosen_pool, lives_of
 
 _SLICES = 400  # a block smaller than one of a segment's slices is merged with its neighbours
 _PAGE = 40
@@ -20,6 +22,8 @@ _PAGE = 40
 def show_segments(query: Query) -> object:
     """Those with an open block or the searched address come first, and then the largest."""
     card, at, ids = query.card, chosen_moment(query), chosen_ids(query)
+    if chosen_pool(query) != FRAMEWORK_POOL:
+        raise StepscopeError("Only the framework's pool has segments. Choose that pool.")
     expandable = card.cached("expandable", lambda: is_expandable(card.run, card.device))
     found = segments_at(card.run, card.device, card.origin_ns + at, expandable)
     wanted = np.zeros(len(found.start), bool)

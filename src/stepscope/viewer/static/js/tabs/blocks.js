@@ -49,9 +49,15 @@ export function mount(root, { card }) {
   );
   const below = h(".panel.rows.lower", {}, h(".toolbar", {}, choices, tools), lower);
   const side = h(".side.rows", {}, moment.element, open.element);
-  fill(root, h(".columns", { id: "blocks-tab" }, h(".rows.grow", {}, chart, divider(), below), side));
+  fill(
+    root,
+    h(".columns", { id: "blocks-tab" }, h(".rows.grow", {}, chart, divider(), below), side),
+  );
   // The two charts pan and zoom as one, also while the server has not yet answered.
-  for (const [one, other] of [[bands, calls], [calls, bands]]) {
+  for (const [one, other] of [
+    [bands, calls],
+    [calls, bands],
+  ]) {
     one.onPaint = () => {
       if (other.range === one.range) return;
       Object.assign(other, { range: one.range, extent: one.extent }).redraw();
@@ -63,7 +69,15 @@ export function mount(root, { card }) {
     const name = Object.hasOwn(panes, view.pane) ? view.pane : "blocks";
     const pane = panes[name][1];
     const choice = ([key, [label]]) =>
-      h("button", { id: `pane-${key}`, "aria-pressed": String(key === name), onclick: () => go({ pane: key }) }, label);
+      h(
+        "button",
+        {
+          id: `pane-${key}`,
+          "aria-pressed": String(key === name),
+          onclick: () => go({ pane: key }),
+        },
+        label,
+      );
     fill(choices, Object.entries(panes).map(choice));
     if (lower.firstChild !== pane.element) {
       fill(lower, pane.element);
@@ -94,4 +108,7 @@ export function mount(root, { card }) {
 }
 
 const hint = () =>
-  t("Wheel or W S: zoom · drag or A D: pan · right-click: all", "滚轮或 W S：缩放 · 拖动或 A D：平移 · 右键：还原");
+  t(
+    "Wheel or W S: zoom · drag or A D: pan · right-click: all",
+    "滚轮或 W S：缩放 · 拖动或 A D：平移 · 右键：还原",
+  );

@@ -3,10 +3,9 @@ import { loader } from "../../data.js";
 import { facts, fill, h } from "../../dom.js";
 import { colour, Plot } from "../../plot.js";
 import { go, zoomTo } from "../../view.js";
-import { count, ownerColour, size, t } from "../../words.js";
+import { count, size, t } from "../../words.js";
+import { picture, stack } from "./layers.js";
 import { blockCount, moment, openBlock, ownerLabel } from "./shared.js";
-
-const SHADES = [1, 0.8, 0.92, 0.72]; // neighbours of one owner stay apart
 
 export class Bands extends Plot {
   legend = h(".toolbar.grow.legend");
@@ -19,6 +18,7 @@ export class Bands extends Plot {
   #steps = [];
   #marks = { blocks: [] };
   #y;
+  #painted = { key: [] };
 
   constructor(card) {
     super({
@@ -48,7 +48,11 @@ export class Bands extends Plot {
     fill(
       this.note,
       t(`${blockCount(data.in_view)} in view`, `视图内 ${blockCount(data.in_view)}`),
-      rest > 0 && t(`, ${count(rest)} too small or brief to draw singly`, `，${count(rest)} 个过小或过短，未单独绘制`),
+      rest > 0 &&
+        t(
+          `, ${count(rest)} too small or brief to draw singly`,
+          `，${count(rest)} 个过小或过短，未单独绘制`,
+        ),
     );
     this.redraw();
     return data;
@@ -62,7 +66,10 @@ export class Bands extends Plot {
 
   /** The left edge of a column of the loaded answer, which may be of an earlier zoom. */
   #edge(column) {
-    const { range: [from, to], totals } = this.#data;
+    const {
+      range: [from, to],
+      totals,
+    } = this.#data;
     return Math.round(this.x(from + ((to - from) * column) / totals.length));
   }
 
@@ -70,22 +77,15 @@ export class Bands extends Plot {
     this.onPaint?.();
     if (!this.#data) return;
     const { totals } = this.#data;
-    const { at, blocks, onlyUnfreed } = this.#marks;
+    const { at, blocks } = this.#marks;
     this.drawAxis(context, this.#card.is_timed ? undefined : count);
     const y = (this.#y = this.drawSizes(context, Math.max(...totals)));
     const edges = Array.from({ length: totals.length + 1 }, (_, column) => this.#edge(column));
     const open = new Set(blocks.map(({ block }) => block));
     this.clipped(context, () => {
       this.drawSteps(context, this.#steps, t("step", "迭代"));
-      for (const { block, owner, runs, unfreed } of this.#layers) {
-        const shade = block == null ? (owner === "unrecorded" ? 1 : 0.5) : SHADES[block % 4];
-        context.globalAlpha = onlyUnfreed && !unfreed && block != null ? 0.18 : shade;
-        context.fillStyle = colour(ownerColour(owner));
-        for (const [first, last, low, high] of runs) {
-          context.fillRect(edges[first], y(high), edges[last] - edges[first], y(low) - y(high));
-        }
-      }
-      context.globalAlpha = 1;
+      context.imageSmoothingEnabled = false;
+      context.drawImage(this.#picture(y), edges[0], 0, edges.at(-1) - edges[0], this.bottom);
       context.strokeStyle = colour("muted");
       context.lineWidth = 0.6;
       context.beginPath();
@@ -97,7 +97,8 @@ export class Bands extends Plot {
       context.strokeStyle = context.fillStyle = colour("text");
       context.lineWidth = 1.5;
       for (const { runs } of this.#layers.filter(({ block }) => open.has(block))) {
-        const side = (at) => runs.flatMap((run) => [0, 1].map((end) => [edges[run[end]], y(run[at])]));
+        const side = (at) =>
+          runs.flatMap((run) => [0, 1].map((end) => [edges[run[end]], y(run[at])]));
         context.beginPath();
         for (const point of [...side(2), ...side(3).reverse()]) context.lineTo(...point);
         context.closePath();
@@ -108,16 +109,35 @@ export class Bands extends Plot {
         const from = Math.max(this.x(alloc_ns ?? 0), 0);
         const to = Math.min(this.x(free_ns ?? this.extent), this.right);
         if (to >= from) context.fillRect(from, this.bottom + 1, Math.max(to - from, 2), 2);
-        for (const { time_ns } of accesses) context.fillRect(this.x(time_ns), this.bottom - 3, 1, 8);
+        for (const { time_ns } of accesses)
+          context.fillRect(this.x(time_ns), this.bottom - 3, 1, 8);
       }
       context.fillStyle = colour("danger");
-      if (at != null) context.fillRect(Math.min(this.x(at), this.right - 1) - 0.75, 0, 1.5, this.bottom);
+      if (at != null)
+        context.fillRect(Math.min(this.x(at), this.right - 1) - 0.75, 0, 1.5, this.bottom);
     });
+  }
+
+  /** The layers are painted once for each answer, so that the wheel only stretches a picture. */
+  #picture(y) {
+    const { onlyUnfreed } = this.#marks;
+    const rows = Math.max(Math.round(this.bottom * devicePixelRatio), 1);
+    const key = [this.#layers, rows, onlyUnfreed];
+    if (key.some((part, index) => part !== this.#painted.key[index])) {
+      const rowOf = (bytes) => Math.round(y(bytes) * devicePixelRatio);
+      const shape = { columns: this.#data.totals.length, rows };
+      this.#painted = { key, canvas: picture(this.#layers, shape, rowOf, onlyUnfreed) };
+    }
+    return this.#painted.canvas;
   }
 
   #find(x, y) {
     if (!this.#data || !this.#y) return {};
-    const { range: [from, to], totals, moments } = this.#data;
+    const {
+      range: [from, to],
+      totals,
+      moments,
+    } = this.#data;
     const column = Math.floor(((this.valueAt(x) - from) / (to - from)) * totals.length);
     const covers = ([first, last, low, high]) =>
       first <= column && column < last && this.#y(high) <= y && y < this.#y(low);
@@ -129,7 +149,10 @@ export class Bands extends Plot {
   #describe(x, y) {
     const { at, total, layer, bytes } = this.#find(x, y);
     if (at == null) return null;
-    const rest = layer?.owner === "unrecorded" ? t("In no recorded block", "不属于已记录的块") : t("Merged blocks", "合并的块");
+    const rest =
+      layer?.owner === "unrecorded"
+        ? t("In no recorded block", "不属于已记录的块")
+        : t("Merged blocks", "合并的块");
     return facts([
       layer && [layer.block == null ? rest : `${t("Block", "内存块")} ${layer.block}`, size(bytes)],
       layer && [t("Owner", "归属"), ownerLabel(layer.owner)],
@@ -143,30 +166,4 @@ export class Bands extends Plot {
     if (layer?.block != null) openBlock(layer.block, { at });
     else if (at != null) go({ at });
   }
-}
-
-/** Layers from the bottom up, each with its level runs of `[first, last, low, high]`. */
-function stack({ bands, merged, roles, totals, unrecorded }) {
-  const floor = new Float64Array(totals.length);
-  const lay = (first, last, bytesAt) => {
-    const runs = [];
-    for (let column = first, run; column < last; column++) {
-      const low = floor[column];
-      const high = (floor[column] += bytesAt(column));
-      if (run?.[2] === low && run[3] === high && run[1] === column) run[1] += 1;
-      else if (high > low) runs.push((run = [column, column + 1, low, high]));
-    }
-    return runs;
-  };
-  const whole = (owner, bytes) => ({ owner, runs: lay(0, totals.length, (c) => bytes[c]) });
-  return [
-    whole("unrecorded", unrecorded),
-    ...bands.block.map((block, i) => ({
-      block,
-      owner: roles[bands.owner[i]],
-      unfreed: bands.unfreed[i],
-      runs: lay(bands.first[i], bands.last[i], () => bands.size[i]),
-    })),
-    ...Object.entries(merged).map(([owner, bytes]) => whole(owner, bytes)),
-  ].filter(({ runs }) => runs.length);
 }

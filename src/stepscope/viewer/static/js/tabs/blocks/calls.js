@@ -36,7 +36,10 @@ export class Calls extends Plot {
     const data = await this.#load("blocks/calls", { from, to, thread, width });
     if (data === this.#data || !data.threads.length) return;
     this.#data = data;
-    this.#levels = [...data.calls, ...data.merged].reduce((n, [level]) => Math.max(n, level + 1), 1);
+    this.#levels = [...data.calls, ...data.merged].reduce(
+      (n, [level]) => Math.max(n, level + 1),
+      1,
+    );
     // It never shrinks, so that the chart below holds still during a zoom.
     const height = Math.min(this.#levels * ROW, NAMED * ROW + THIN_ROOM);
     this.element.style.height = `${Math.max(height, this.height)}px`;
@@ -46,7 +49,10 @@ export class Calls extends Plot {
     const change = (value) => go({ thread: value });
     fill(this.chooser, select("thread", t("Thread", "线程"), options, data.thread, change));
     const hidden = count(data.hidden);
-    fill(this.note, data.hidden > 0 && t(`${hidden} calls merged or left out`, `${hidden} 个调用已合并或省略`));
+    fill(
+      this.note,
+      data.hidden > 0 && t(`${hidden} calls merged or left out`, `${hidden} 个调用已合并或省略`),
+    );
     this.redraw();
   }
 
@@ -89,15 +95,20 @@ export class Calls extends Plot {
   #describe(x, y) {
     const at = this.valueAt(x);
     const call = this.#data.calls.find(
-      ([level, start, end]) => start <= at && at < end && this.#top(level) <= y && y < this.#top(level + 1),
+      ([level, start, end]) =>
+        start <= at && at < end && this.#top(level) <= y && y < this.#top(level + 1),
     );
     if (!call) return null;
     const [, start, end, name] = call;
     return [
       h("b", {}, functionFirst(name)),
-      facts([[t("Start", "开始"), moment(this.#card, start)], [t("Duration", "时长"), span(this.#card, end - start)]]),
+      facts([
+        [t("Start", "开始"), moment(this.#card, start)],
+        [t("Duration", "时长"), span(this.#card, end - start)],
+      ]),
     ];
   }
 }
 
-const functionFirst = (name) => (name ?? "").replace(/^(?:.*\/)?([^/]*)\((\d+)\): (.*)$/, "$3  $1:$2");
+const functionFirst = (name) =>
+  (name ?? "").replace(/^(?:.*\/)?([^/]*)\((\d+)\): (.*)$/, "$3  $1:$2");

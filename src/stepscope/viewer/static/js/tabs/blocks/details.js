@@ -22,12 +22,18 @@ export class OpenBlocks {
   async update(view, range) {
     const ids = openIds(view);
     const isNew = ids.length > 0 && !this.#loaded.has(ids[0]);
-    const mine = (this.#loaded = new Map(ids.map((id) => [id, this.#loaded.get(id) ?? this.#open(id)])));
+    const mine = (this.#loaded = new Map(
+      ids.map((id) => [id, this.#loaded.get(id) ?? this.#open(id)]),
+    ));
     if (isNew) this.#latest = ids[0];
     const all = await Promise.all(mine.values());
     if (mine !== this.#loaded) throw new Superseded();
     const hint = t("Click a band or a row to open its block.", "点击色带或表格行以查看内存块。");
-    fill(this.element, all.map(({ panel }) => panel), !all.length && h("p.muted", {}, hint));
+    fill(
+      this.element,
+      all.map(({ panel }) => panel),
+      !all.length && h("p.muted", {}, hint),
+    );
     if (this.#latest != null && this.#latest === ids[0] && this.element.isConnected) {
       this.#latest = null;
       all[0].panel.scrollIntoView({ block: "nearest" });
@@ -42,7 +48,8 @@ export class OpenBlocks {
     if (block.card !== this.#card.id) changes.card = block.card;
     if (block.pool !== (view.pool ?? "framework")) changes.pool = block.pool;
     // A block that was clicked at the chosen moment is in view already.
-    const isClicked = [start, from].every((x) => x <= view.at) && [end, to].every((x) => x >= view.at);
+    const isClicked =
+      [start, from].every((x) => x <= view.at) && [end, to].every((x) => x >= view.at);
     const isSeen = Math.min(end, to) - Math.max(start, from) >= LEAST_SHARE * (to - from);
     if (!isClicked && !isSeen) Object.assign(changes, this.#around(block));
     if (Object.keys(changes).length) go(changes, { replace: true });
@@ -57,12 +64,18 @@ export class OpenBlocks {
 
   async #open(id) {
     const block = await load("blocks/block", { id });
-    const close = () => go({ block: openIds(currentView()).filter((other) => other !== id).join() });
+    const close = () =>
+      go({
+        block: openIds(currentView())
+          .filter((other) => other !== id)
+          .join(),
+      });
     const head = h(
       ".toolbar",
       {},
       h("h2.grow", {}, `${t("Block", "内存块")} ${id}`),
-      block && h("button.link", { onclick: () => go(this.#around(block)) }, t("Zoom to it", "缩放至此")),
+      block &&
+        h("button.link", { onclick: () => go(this.#around(block)) }, t("Zoom to it", "缩放至此")),
       h("button.link.close", { "aria-label": t("Close", "关闭"), onclick: close }, "✕"),
     );
     const missing = h("p.muted", {}, t("This process has no such block.", "此进程没有该内存块。"));
@@ -78,18 +91,54 @@ export class OpenBlocks {
     const inSegment = { pane: "segments", at: alloc_ns ?? 0, ...FIRST_PAGES };
     return facts([
       [t("Size", "大小"), `${size(size_bytes)} (${count(size_bytes)} B)`],
-      [t("Requested", "申请大小"), (block.requested_bytes ?? size_bytes) !== size_bytes ? sizeCell(block.requested_bytes) : null],
-      [t("Address", "地址"), address && [jump(address, { address, ...FIRST_PAGES }), card.tables.includes("reservations") && [" · ", jump(t("segment", "内存段"), inSegment)]]],
+      [
+        t("Requested", "申请大小"),
+        (block.requested_bytes ?? size_bytes) !== size_bytes
+          ? sizeCell(block.requested_bytes)
+          : null,
+      ],
+      [
+        t("Address", "地址"),
+        address && [
+          jump(address, { address, ...FIRST_PAGES }),
+          card.tables.includes("reservations") && [" · ", jump(t("segment", "内存段"), inSegment)],
+        ],
+      ],
       [t("Owner", "归属"), ownerLabel(block.owner)],
       [t("Module", "模块"), block.module],
       [t("Labels", "标签"), block.labels],
       [t("Operator", "算子"), op == null ? operator : timelineLink(op, operator)],
       [t("Allocated", "申请时间"), when(allocated(card, alloc_ns), alloc_ns)],
-      [t("Freed", "释放时间"), [when(freed(card, free_ns), free_ns), block.by_collector && t(", by the collector", "，由垃圾回收释放")]],
-      [t("Back in pool", "归还时间"), release_ns != null && release_ns !== free_ns ? moment(card, release_ns) : null],
-      [t("Lifetime", "生命周期"), alloc_ns != null && free_ns != null ? span(card, free_ns - alloc_ns) : null],
-      [t("Source", "源码"), block.site && [block.site, block.code && h("code.source", {}, block.code)]],
-      [t("Held by", "持有者"), holder && [h("code", { title: t("As found for the blocks of this stack", "对同一调用栈的块检查所得") }, holder.path ?? ""), ` (${[holder.cause, holder.scope].filter(Boolean).join(", ")})`]],
+      [
+        t("Freed", "释放时间"),
+        [
+          when(freed(card, free_ns), free_ns),
+          block.by_collector && t(", by the collector", "，由垃圾回收释放"),
+        ],
+      ],
+      [
+        t("Back in pool", "归还时间"),
+        release_ns != null && release_ns !== free_ns ? moment(card, release_ns) : null,
+      ],
+      [
+        t("Lifetime", "生命周期"),
+        alloc_ns != null && free_ns != null ? span(card, free_ns - alloc_ns) : null,
+      ],
+      [
+        t("Source", "源码"),
+        block.site && [block.site, block.code && h("code.source", {}, block.code)],
+      ],
+      [
+        t("Held by", "持有者"),
+        holder && [
+          h(
+            "code",
+            { title: t("As found for the blocks of this stack", "对同一调用栈的块检查所得") },
+            holder.path ?? "",
+          ),
+          ` (${[holder.cause, holder.scope].filter(Boolean).join(", ")})`,
+        ],
+      ],
     ]);
   }
 
@@ -108,10 +157,15 @@ export class OpenBlocks {
     const none = t("None was recorded. Use --ops all.", "未记录访问。请使用 --ops all。");
     const note = total ? total > accesses.length && t(`and ${more} more`, `另有 ${more} 次`) : none;
     return [
-      section(`${t("Accesses", "访问")} (${count(total)})`, [accesses.map(access), note && h("p.muted", {}, note)]),
+      section(`${t("Accesses", "访问")} (${count(total)})`, [
+        accesses.map(access),
+        note && h("p.muted", {}, note),
+      ]),
       section(t("Stack", "调用栈"), await stackList(stack)),
-      forward_stack != null && section(t("Forward stack", "前向调用栈"), await stackList(forward_stack)),
-      free_stack != null && section(t("Stack of the free", "释放调用栈"), await stackList(free_stack)),
+      forward_stack != null &&
+        section(t("Forward stack", "前向调用栈"), await stackList(forward_stack)),
+      free_stack != null &&
+        section(t("Stack of the free", "释放调用栈"), await stackList(free_stack)),
     ];
   }
 }

@@ -12,7 +12,10 @@ export function flamePane() {
   const element = h(".scroll", { id: "flame" });
   const note = h("span.muted", { id: "flame-note" });
   const controls = [
-    field("search", "", { placeholder: t("Search frames", "搜索栈帧"), "aria-label": t("Search frames", "搜索栈帧") }),
+    field("search", "", {
+      placeholder: t("Search frames", "搜索栈帧"),
+      "aria-label": t("Search frames", "搜索栈帧"),
+    }),
     toggle("invert", t("Invert", "倒置"), { focus: null }),
     toggle("own", t("Hide framework", "隐藏框架栈帧"), { focus: null }),
     unfreedToggle(),
@@ -30,22 +33,34 @@ export function flamePane() {
       hidden > 0 && t(`${count(hidden)} too thin`, `${count(hidden)} 个分支过窄`),
     ];
     fill(note, notes.filter(Boolean).join(" · "));
-    if (!nodes.length) return fill(element, empty(t("No block matches.", "没有符合条件的内存块。")));
-    const root = unfreed ? t("Not freed in this range", "区间内未释放") : t("Live at the moment", "该时刻存活");
+    if (!nodes.length)
+      return fill(element, empty(t("No block matches.", "没有符合条件的内存块。")));
+    const root = unfreed
+      ? t("Not freed in this range", "区间内未释放")
+      : t("Live at the moment", "该时刻存活");
     const height = `${(nodes.at(-1).depth + 1) * ROW}px`;
-    const frames = nodes.map((node) => frame(node, node.depth ? node.name : `${root}: ${size(total)}`, total));
+    const frames = nodes.map((node) =>
+      frame(node, node.depth ? node.name : `${root}: ${size(total)}`, total),
+    );
     fill(element, h(search ? ".flames.searching" : ".flames", { style: { height } }, frames));
   }
   return { element, tools: [controls.map((control) => control.element), note], update };
 }
 
-function frame({ id, place, code, is_user, depth, left, share, bytes, blocks, owner, matches }, name, total) {
+function frame(
+  { id, place, code, is_user, depth, left, share, bytes, blocks, owner, matches },
+  name,
+  total,
+) {
   const about = () => [
     h("b", {}, name),
     h("div.muted", {}, place),
     code && h("code", {}, code),
     facts([
-      [t("Size", "大小"), `${size(bytes)} · ${((100 * bytes) / total).toFixed(1)}% · ${blockCount(blocks)}`],
+      [
+        t("Size", "大小"),
+        `${size(bytes)} · ${((100 * bytes) / total).toFixed(1)}% · ${blockCount(blocks)}`,
+      ],
       [t("Largest owner", "主要归属"), ownerLabel(owner)],
     ]),
   ];
@@ -61,5 +76,10 @@ function frame({ id, place, code, is_user, depth, left, share, bytes, blocks, ow
     onpointermove: (event) => showTooltip(about(), event),
     onpointerleave: () => showTooltip(null),
   };
-  return h(matches ? ".frame.match" : ".frame", { style, ...events }, name, place && h("span", {}, ` ${shortSite(place)}`));
+  return h(
+    matches ? ".frame.match" : ".frame",
+    { style, ...events },
+    name,
+    place && h("span", {}, ` ${shortSite(place)}`),
+  );
 }

@@ -9,11 +9,23 @@ const { field, FIRST_PAGES, openBlock, shortSite } = shared;
 
 const common = () => ({
   block: { key: "block", label: t("Block", "内存块"), numeric: true },
-  owner: { key: "owner", label: t("Owner", "归属"), cell: (v) => (v ? shared.ownerLabel(v) : MISSING) },
+  owner: {
+    key: "owner",
+    label: t("Owner", "归属"),
+    cell: (v) => (v ? shared.ownerLabel(v) : MISSING),
+  },
   bytes: { key: "size_bytes", label: t("Size", "大小"), numeric: true, cell: sizeCell },
-  address: { key: "address", label: t("Address", "地址"), cell: (v) => h("span.mono", {}, v ?? MISSING) },
+  address: {
+    key: "address",
+    label: t("Address", "地址"),
+    cell: (v) => h("span.mono", {}, v ?? MISSING),
+  },
   operator: { key: "operator", label: t("Operator", "算子") },
-  site: { key: "site", label: t("Source line", "源码行"), cell: (v) => h("span", { title: v }, v ? shortSite(v) : MISSING) },
+  site: {
+    key: "site",
+    label: t("Source line", "源码行"),
+    cell: (v) => h("span", { title: v }, v ? shortSite(v) : MISSING),
+  },
 });
 
 export function blocksPane(card) {
@@ -27,7 +39,14 @@ export function blocksPane(card) {
   const disabled = !card.tables.includes("accesses");
   const needs = t("Needs accesses: record with --ops all", "需要访问记录：请使用 --ops all 采集");
   const limits = Object.entries(waits).map(([key, [label, about]]) =>
-    field(key, `${label} >`, { type: "number", min: 0, step: "any", placeholder: unit, disabled, title: disabled ? needs : about }),
+    field(key, `${label} >`, {
+      type: "number",
+      min: 0,
+      step: "any",
+      placeholder: unit,
+      disabled,
+      title: disabled ? needs : about,
+    }),
   );
   const controls = [shared.unfreedToggle(), ...limits];
   const [total, chips] = [h("b", { id: "blocks-total" }), h("span.chips")];
@@ -37,13 +56,26 @@ export function blocksPane(card) {
   async function update(view, where) {
     for (const control of controls) control.show(view);
     const chip = (text, changes) =>
-      h("button", { "aria-pressed": "true", onclick: () => go({ ...changes, ...FIRST_PAGES }) }, `${text} ✕`);
-    const drilled = [view.live && t("live at the moment", "该时刻存活"), view.owner && ownerName(view.owner), view.part && shortSite(view.part)].filter(Boolean);
-    fill(chips, drilled.length > 0 && chip(drilled.join(" · "), { live: null, owner: null, part: null }));
+      h(
+        "button",
+        { "aria-pressed": "true", onclick: () => go({ ...changes, ...FIRST_PAGES }) },
+        `${text} ✕`,
+      );
+    const drilled = [
+      view.live && t("live at the moment", "该时刻存活"),
+      view.owner && ownerName(view.owner),
+      view.part && shortSite(view.part),
+    ].filter(Boolean);
+    fill(
+      chips,
+      drilled.length > 0 && chip(drilled.join(" · "), { live: null, owner: null, part: null }),
+    );
     const asked = Object.keys(waits).filter((key) => view[key]);
     const parameters = {
       ...where,
-      ...Object.fromEntries(["unfreed", "live", "owner", "part", "by", "address"].map((k) => [k, view[k]])),
+      ...Object.fromEntries(
+        ["unfreed", "live", "owner", "part", "by", "address"].map((k) => [k, view[k]]),
+      ),
       ...Object.fromEntries(asked.map((key) => [key, view[key] * scale])),
       at: view.live && view.at,
     };
@@ -66,11 +98,17 @@ export function blocksPane(card) {
 }
 
 export function eventsPane(card) {
-  const onClick = ({ block, time_ns: at }) => (block == null ? go({ at }) : openBlock(block, { at }));
+  const onClick = ({ block, time_ns: at }) =>
+    block == null ? go({ at }) : openBlock(block, { at });
   const table = new Table({ name: "events", onClick });
   const { block, owner, bytes, address, operator, site } = common();
   const columns = [
-    { key: "time_ns", label: t("Moment", "时刻"), numeric: true, cell: (v) => shared.moment(card, v) },
+    {
+      key: "time_ns",
+      label: t("Moment", "时刻"),
+      numeric: true,
+      cell: (v) => shared.moment(card, v),
+    },
     { key: "event", label: t("Event", "事件"), cell: shared.eventName },
     ...[bytes, address, block, owner, operator, site],
   ];

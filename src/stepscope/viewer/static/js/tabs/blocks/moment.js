@@ -2,7 +2,15 @@
 import { fill, h, select } from "../../dom.js";
 import { go } from "../../view.js";
 import { count, ownerColour, size, sizeCell, t } from "../../words.js";
-import { blockCount, eventName, FIRST_PAGES, moment, openBlock, ownerLabel, shortSite } from "./shared.js";
+import {
+  blockCount,
+  eventName,
+  FIRST_PAGES,
+  moment,
+  openBlock,
+  ownerLabel,
+  shortSite,
+} from "./shared.js";
 
 export function momentPanel(card) {
   const opened = new Set();
@@ -14,14 +22,29 @@ export function momentPanel(card) {
   };
   const previous = stepper("previous", "‹", t("Previous event", "上一个事件"));
   const next = stepper("next", "›", t("Next event", "下一个事件"));
-  const peak = h("button", { id: "to-peak", onclick: () => go({ at: "peak", from: null, to: null }) }, t("Peak", "峰值"));
+  const peak = h(
+    "button",
+    { id: "to-peak", onclick: () => go({ at: "peak", from: null, to: null }) },
+    t("Peak", "峰值"),
+  );
   const [title, body] = [h("h2.grow"), h("div")];
-  const element = h(".panel", { id: "moment" }, h(".toolbar", {}, title, h(".choices", {}, previous, next, peak)), body);
+  const element = h(
+    ".panel",
+    { id: "moment" },
+    h(".toolbar", {}, title, h(".choices", {}, previous, next, peak)),
+    body,
+  );
 
   function owner({ owner: name, bytes, groups }) {
-    const list = (part) => go({ pane: null, live: 1, unfreed: null, owner: name, part, ...FIRST_PAGES });
+    const list = (part) =>
+      go({ pane: null, live: 1, unfreed: null, owner: name, part, ...FIRST_PAGES });
     const line = (text, value, part, hint) =>
-      h(".line", {}, h("button.link", { title: hint, onclick: () => list(part) }, text), sizeCell(value));
+      h(
+        ".line",
+        {},
+        h("button.link", { title: hint, onclick: () => list(part) }, text),
+        sizeCell(value),
+      );
     const rest = groups.length && groups[0].groups - groups.length;
     const ontoggle = (event) => opened[event.target.open ? "add" : "delete"](name);
     const share = h("span.muted", {}, `${((100 * bytes) / (now.total || 1)).toFixed(0)}%`);
@@ -30,10 +53,24 @@ export function momentPanel(card) {
       { open: opened.has(name), ontoggle, "data-owner": name },
       h("summary.line", {}, ownerLabel(name), sizeCell(bytes), share),
       groups.map((group) =>
-        line(shortSite(group.name) || t("unknown", "未知"), group.bytes, group.name, `${group.name} · ${blockCount(group.number)}`),
+        line(
+          shortSite(group.name) || t("unknown", "未知"),
+          group.bytes,
+          group.name,
+          `${group.name} · ${blockCount(group.number)}`,
+        ),
       ),
-      rest > 0 && line(t(`${count(rest)} more`, `其余 ${count(rest)} 项`), groups.reduce((left, g) => left - g.bytes, bytes)),
-      !groups.length && h("p.muted", {}, t("In the pool's total, but in no recorded block.", "计入总量，但不属于任何已记录的块。")),
+      rest > 0 &&
+        line(
+          t(`${count(rest)} more`, `其余 ${count(rest)} 项`),
+          groups.reduce((left, g) => left - g.bytes, bytes),
+        ),
+      !groups.length &&
+        h(
+          "p.muted",
+          {},
+          t("In the pool's total, but in no recorded block.", "计入总量，但不属于任何已记录的块。"),
+        ),
     );
   }
 
@@ -51,14 +88,38 @@ export function momentPanel(card) {
     ];
     const bar = ({ owner: name, bytes }) =>
       h("span", { style: { flexGrow: bytes, background: `var(--${ownerColour(name)})` } });
-    const block = event?.block != null && h("button.link", { onclick: () => openBlock(event.block) }, `${t("block", "内存块")} ${event.block}`);
+    const block =
+      event?.block != null &&
+      h(
+        "button.link",
+        { onclick: () => openBlock(event.block) },
+        `${t("block", "内存块")} ${event.block}`,
+      );
     fill(
       body,
-      h(".total", {}, h("b", {}, sizeCell(total)), h("span.muted", {}, t(" allocated", " 已分配"), step != null && ` · ${t("step", "迭代")} ${step}`)),
-      h(".event.muted", {}, event ? [`${eventName(event.event)} ${size(event.size_bytes)} `, block] : t("between events", "事件之间")),
+      h(
+        ".total",
+        {},
+        h("b", {}, sizeCell(total)),
+        h(
+          "span.muted",
+          {},
+          t(" allocated", " 已分配"),
+          step != null && ` · ${t("step", "迭代")} ${step}`,
+        ),
+      ),
+      h(
+        ".event.muted",
+        {},
+        event
+          ? [`${eventName(event.event)} ${size(event.size_bytes)} `, block]
+          : t("between events", "事件之间"),
+      ),
       h(".shares", {}, owners.map(bar)),
       owners.map(owner),
-      select("by", t("Open owners by", "展开方式"), groupings, view.by, (by) => go({ by, part: null })),
+      select("by", t("Open owners by", "展开方式"), groupings, view.by, (by) =>
+        go({ by, part: null }),
+      ),
     );
   }
   return { element, show };

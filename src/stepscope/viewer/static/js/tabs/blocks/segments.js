@@ -9,7 +9,10 @@ const percent = (share) => `${100 * share}%`;
 
 export function segmentsPane(card) {
   const load = loader();
-  const [element, tools] = [h(".scroll", { id: "segments" }), h(".toolbar.grow", { id: "segment-totals" })];
+  const [element, tools] = [
+    h(".scroll", { id: "segments" }),
+    h(".toolbar.grow", { id: "segment-totals" }),
+  ];
 
   async function update(view, where) {
     if (!card.tables.includes("reservations") || (view.pool ?? "framework") !== "framework") {
@@ -17,9 +20,18 @@ export function segmentsPane(card) {
     }
     const { at, block, address, "segments.page": page } = view;
     const reply = await load("blocks/segments", { ...where, at, block, address, page });
-    const figure = (id, label, value, title) => h("span", { title }, h("span.muted", {}, `${label} `), h("b", { id }, value));
+    const figure = (id, label, value, title) =>
+      h("span", { title }, h("span.muted", {}, `${label} `), h("b", { id }, value));
     const turn = (text, label, to) =>
-      h("button", { "aria-label": label, disabled: to < 1 || to > reply.pages, onclick: () => go({ "segments.page": to }) }, text);
+      h(
+        "button",
+        {
+          "aria-label": label,
+          disabled: to < 1 || to > reply.pages,
+          onclick: () => go({ "segments.page": to }),
+        },
+        text,
+      );
     fill(
       tools,
       figure("segment-count", t("Segments", "内存段"), count(reply.total)),
@@ -30,19 +42,45 @@ export function segmentsPane(card) {
         "fragmentation",
         t("Fragmentation", "碎片率"),
         reply.fragmentation == null ? MISSING : `${(100 * reply.fragmentation).toFixed(0)}%`,
-        t("The share of the free bytes that lies outside the largest gap", "最大空闲区之外的空闲字节占比"),
+        t(
+          "The share of the free bytes that lies outside the largest gap",
+          "最大空闲区之外的空闲字节占比",
+        ),
       ),
-      reply.outside > 0 && h("span.muted", {}, t(`${blockCount(reply.outside)} in no known segment`, `${blockCount(reply.outside)}不在已知内存段中`)),
-      reply.pages > 1 && h(".choices", {}, turn("‹", t("Previous page", "上一页"), reply.page - 1), `${reply.page} / ${reply.pages}`, turn("›", t("Next page", "下一页"), reply.page + 1)),
+      reply.outside > 0 &&
+        h(
+          "span.muted",
+          {},
+          t(
+            `${blockCount(reply.outside)} in no known segment`,
+            `${blockCount(reply.outside)}不在已知内存段中`,
+          ),
+        ),
     );
+    const pager =
+      reply.pages > 1 &&
+      h(
+        ".choices",
+        {},
+        turn("‹", t("Previous page", "上一页"), reply.page - 1),
+        `${reply.page} / ${reply.pages}`,
+        turn("›", t("Next page", "下一页"), reply.page + 1),
+      );
     const none = t("The pool held no segment at this moment.", "此时刻内存池没有内存段。");
-    fill(element, reply.total ? reply.rows.map((one) => row(one, openIds(view))) : empty(none));
+    fill(
+      element,
+      reply.total ? reply.rows.map((one) => row(one, openIds(view))) : empty(none),
+      pager,
+    );
   }
   return { element, tools, update };
 }
 
 function row(segment, open) {
-  const place = (offset, bytes) => ({ left: percent(offset / segment.size), width: percent(bytes / segment.size) });
+  const place = (offset, bytes) => ({
+    left: percent(offset / segment.size),
+    width: percent(bytes / segment.size),
+  });
   const hex = (offset) => `0x${(BigInt(segment.address) + BigInt(offset)).toString(16)}`;
   const piece = ([offset, bytes, owner, block, number]) =>
     h(open.includes(block) ? "span.piece.open" : "span.piece", {
@@ -55,7 +93,11 @@ function row(segment, open) {
   const gap = (from, index) => {
     const bytes = (segment.pieces[index]?.[0] ?? segment.size) - from;
     const title = `${t("Gap", "空闲")} · ${size(bytes)} · ${hex(from)}`;
-    return bytes > 0 && !(segment.pieces[index - 1]?.[4] > 1) && h("span.gap", { title, style: place(from, bytes) });
+    return (
+      bytes > 0 &&
+      !(segment.pieces[index - 1]?.[4] > 1) &&
+      h("span.gap", { title, style: place(from, bytes) })
+    );
   };
   return h(
     ".segment",
@@ -63,7 +105,12 @@ function row(segment, open) {
     h("span.mono.muted", {}, segment.address),
     h("span.numeric", {}, sizeCell(segment.size)),
     h(".map", {}, ends.map(gap), segment.pieces.map(piece)),
-    h("span.numeric.muted", { title: `${t("Largest gap", "最大空闲")} ${size(segment.largest_gap)}` }, size(segment.size - segment.used), t(" free", " 空闲")),
+    h(
+      "span.numeric.muted",
+      { title: `${t("Largest gap", "最大空闲")} ${size(segment.largest_gap)}` },
+      size(segment.size - segment.used),
+      t(" free", " 空闲"),
+    ),
   );
 }
 

@@ -18,7 +18,13 @@ export function openBlock(id, changes = {}) {
 /** A text box for one key of the view. */
 export function field(key, label, properties = {}) {
   const onchange = () => go({ [key]: input.value.trim(), ...FIRST_PAGES });
-  const input = h("input", { id: key, type: "search", onchange, onsearch: onchange, ...properties });
+  const input = h("input", {
+    id: key,
+    type: "search",
+    onchange,
+    onsearch: onchange,
+    ...properties,
+  });
   let shown;
   const show = (view) => {
     if (view[key] !== shown) input.value = (shown = view[key]) ?? ""; // typing is left alone
@@ -46,7 +52,8 @@ export const moment = (card, ns) => (card.is_timed ? milliseconds(ns) : `#${coun
 export const span = (card, ns) =>
   card.is_timed || ns == null ? duration(ns) : t(`${count(ns)} events`, `${count(ns)} 个事件`);
 
-export const allocated = (card, ns) => (ns == null ? t("before recording", "采集之前") : moment(card, ns));
+export const allocated = (card, ns) =>
+  ns == null ? t("before recording", "采集之前") : moment(card, ns);
 export const freed = (card, ns) => (ns == null ? t("still live", "未释放") : moment(card, ns));
 
 export const eventName = (event) =>
