@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import functools
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from stepscope.analysis.diagnosis import Diagnosis, diagnose
 from stepscope.log.errors import StepscopeError
 from stepscope.store.run import Run
+from stepscope.viewer.cache import Cache
 
 T = TypeVar("T")
 
-_MOST_CACHED = 48
 _DEVICE_TABLES = (
     "pool_totals", "blocks", "device_tasks", "component_totals", "reported_steps",
     "overflow_calls",
@@ -28,26 +26,6 @@ _EXTENTS = {
         ("steps", "operators", "spans", "api_calls", "device_tasks"), ("start_ns", "end_ns")
     ),
 }
-
-
-class Cache:
-    """Builds each value once, even if several requests ask at the same moment."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._entries: OrderedDict[Hashable, tuple[threading.RLock, list[Any]]] = OrderedDict()
-
-    def get(self, key: Hashable, build: Callable[[], T]) -> T:
-        with self._lock:
-            lock, slot = self._entries.setdefault(key, (threading.RLock(), []))
-            self._entries.move_to_end(key)
-            if len(self._entries) > _MOST_CACHED:
-                self._entries.popitem(last=False)
-        with lock:
-            if not slot:
-                slot.append(build())
-            value: T = slot[0]
-            return value
 
 
 @dataclass(frozen=True)
@@ -64,7 +42,7 @@ class Card:
         return self.opened.run.only(self.number)
 
     def cached(self, key: Hashable, build: Callable[[], T]) -> T:
-        return self.opened.cache.get((self.id, key), build)
+        return self.opened.cache.get(key, build, self.id)
 
     @property
     def origin_ns(self) -> int:

@@ -4,9 +4,9 @@
 // mounted again when the card, the baseline, the language or the theme changes.
 import { fillBar, tabNames } from "./bar.js";
 import { load, loader, Superseded, whileBusy } from "./data.js";
-import { fill, showTooltip } from "./dom.js";
-import { currentView, go } from "./view.js";
-import { language } from "./words.js";
+import { fill, h, showTooltip } from "./dom.js";
+import { currentView, encode, go } from "./view.js";
+import { language, t } from "./words.js";
 
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 const problem = document.getElementById("problem");
@@ -16,11 +16,19 @@ let latest;
 
 addEventListener("unhandledrejection", (event) => {
   if (event.reason instanceof Superseded) return event.preventDefault();
-  fill(problem, event.reason.message).hidden = false;
+  // A bad value in the URL would otherwise stay there, whatever is clicked.
+  const { tab, card, lang, theme } = currentView();
+  const href = `#${encode({ tab, card, lang, theme })}`;
+  const reset = href !== location.hash && h("a", { href }, t("Reset the view", "重置视图"));
+  fill(problem, event.reason.message, reset).hidden = false;
 });
 
 async function show(opened) {
   const view = (latest = currentView());
+  const unknown = unknownCards(opened, view);
+  if (unknown.length) {
+    return go(Object.fromEntries(unknown.map((key) => [key, null])), { replace: true });
+  }
   const tab = Object.hasOwn(tabNames(), view.tab) ? view.tab : "summary";
   const theme = view.theme ?? (prefersDark.matches ? "dark" : "light");
   problem.hidden = true;
@@ -40,15 +48,15 @@ async function show(opened) {
 }
 
 /** A link from another run may name cards that this one lacks. */
-function firstView({ cards, baselines }) {
-  const { card, base, tab } = currentView();
-  const known = (id, list) => (list.some((one) => one.id === id) ? id : null);
-  const isFresh = !location.hash && baselines.length > 0;
-  return {
-    tab: tab ?? (isFresh ? "memory" : "summary"),
-    card: known(card, cards),
-    base: isFresh ? baselines[0].id : known(base, [...cards, ...baselines]),
-  };
+function unknownCards({ cards, baselines }, view) {
+  const known = { card: cards, base: [...cards, ...baselines] };
+  const isKnown = (key) => known[key].some(({ id }) => id === view[key]);
+  return Object.keys(known).filter((key) => key in view && !isKnown(key));
+}
+
+function firstView({ baselines }) {
+  if (!location.hash && baselines.length) return { tab: "memory", base: baselines[0].id };
+  return { tab: currentView().tab ?? "summary" };
 }
 
 whileBusy(async () => {

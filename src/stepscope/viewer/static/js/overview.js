@@ -1,6 +1,7 @@
 // A strip of the whole recording, with a window that is moved or resized by its handles.
+// Beside it, a drop-down zooms to one step, or past the start-up to all of them.
 import { loader } from "./data.js";
-import { drag } from "./dom.js";
+import { drag, fill, h } from "./dom.js";
 import { colour, Plot } from "./plot.js";
 import { zoomTo } from "./view.js";
 import { t } from "./words.js";
@@ -9,12 +10,15 @@ const HANDLE_PIXELS = 6;
 
 export class Overview extends Plot {
   #load = loader();
+  #loadSteps = loader();
+  #picker = h(".step-picker");
   #window = [0, 1];
   #heights = [];
 
   constructor({ left } = {}) {
     const label = t("Overview of the whole recording", "整个采集的概览");
     super({ id: "overview", label, height: 34, left, draw: (context) => this.#paint(context) });
+    this.element.append(this.#picker);
     this.canvas.addEventListener("contextmenu", (event) => {
       event.preventDefault();
       zoomTo(null);
@@ -24,7 +28,9 @@ export class Overview extends Plot {
   async update(range, extent) {
     this.#window = range;
     this.show([0, extent], extent);
-    this.#heights = await this.#load("overview");
+    const [heights, steps] = await Promise.all([this.#load("overview"), this.#loadSteps("steps")]);
+    this.#heights = heights;
+    fill(this.#picker, steps.length > 0 && stepPicker(steps, range, extent));
     this.redraw();
   }
 
@@ -65,4 +71,19 @@ export class Overview extends Plot {
     };
     drag(event, move, (dx) => zoomTo(Math.abs(dx) > 2 ? this.#window : [from, to]));
   }
+}
+
+function stepPicker(steps, range, extent) {
+  const [first] = steps;
+  const choices = [
+    [t(`${first.step}–end`, `${first.step}–末尾`), [first.start_ns, extent]],
+    ...steps.map(({ step, start_ns, end_ns }) => [step, [start_ns, end_ns]]),
+  ];
+  const options = choices.map(([text, span]) =>
+    h("option", { value: span, selected: String(span) === String(range) }, text),
+  );
+  const onchange = ({ target }) => zoomTo(target.value ? target.value.split(",") : null);
+  const title = t("Zoom to steps", "缩放到迭代");
+  const whole = h("option", { value: "" }, t("Step", "迭代"));
+  return h("select", { id: "step", title, "aria-label": title, onchange }, whole, options);
 }

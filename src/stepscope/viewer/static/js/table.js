@@ -14,6 +14,7 @@ export class Table {
   /**
    * `name` is the element's id, and prefixes the view's keys, as in `name.page`. A column is
    * `{key, label, numeric, sortable, cell(value, row)}`. `onHover` gets null when a row is left.
+   * Set `blank` to say why there are no rows, where no filter is to blame.
    */
   constructor({ name, onHover, onClick }) {
     Object.assign(this, { name, onHover, onClick });
@@ -36,7 +37,8 @@ export class Table {
     const head = h("tr", {}, columns.map((column) => this.#heading(column, sort)));
     const rows = reply.rows.map((row) => this.#row(row, columns));
     const table = h("table", {}, h("thead", {}, head), h("tbody", {}, rows));
-    const none = !rows.length && h(".empty", {}, t("No row matches.", "没有符合条件的数据。"));
+    const why = this.blank || t("No row matches.", "没有符合条件的数据。");
+    const none = !rows.length && h(".empty", {}, why);
     fill(this.scroll, table, none).scrollTop = 0;
     for (const [index, { key }] of columns.entries()) this.#resize(table, index, key);
     const csv = urlOf(route, { ...parameters, sort, csv: 1 });

@@ -8,6 +8,13 @@ export function language() {
 
 export const t = (english, chinese) => (language() === "zh" ? chinese : english);
 
+/** Why a card with a curve of memory has no allocations to list. */
+export const onlyTotals = () =>
+  t(
+    "This source holds totals of memory, but no single allocations. stepscope run records them.",
+    "该数据只有内存总量，没有单次内存分配的记录。如需查看，请用 stepscope 采集。",
+  );
+
 export const MISSING = "–";
 
 export const count = (value) => (value == null ? MISSING : value.toLocaleString("en-US"));

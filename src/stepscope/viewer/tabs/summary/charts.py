@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from stepscope.viewer.markup import Element, View, h
 
 _MOST_LABELS = 12
+_AXIS_LETTERS = 90  # what fits under a chart in a small window
 _WIDEST_BAR = 9.0  # per cent
 
 
@@ -55,7 +56,9 @@ def bar_chart(
         y = _at(100 - value / top * 100)
         label = h("text.y", _trimmed(words(value)) if value else "0", x=-8, y=y)
         marks += [h("line", x1=0, x2="100%", y1=y, y2=y), label]
-    slot, every = 100 / len(bars), math.ceil(len(bars) / _MOST_LABELS)
+    longest = max(len(bar.label) for bar in bars) + 2
+    labels = max(min(_MOST_LABELS, _AXIS_LETTERS // longest), 1)
+    slot, every = 100 / len(bars), math.ceil(len(bars) / labels)
     width = min(slot * 0.78, _WIDEST_BAR)
     for index, bar in enumerate(bars):
         middle, level = (index + 0.5) * slot, 100.0

@@ -52,10 +52,13 @@ def _finding(subject: Subject, finding: Finding, *, is_open: bool) -> Element:
     rank = f"rank {finding.rank}: " if has_ranks and finding.rank is not None else ""
     place = finding.file and finding.file + (f":{finding.line}" if finding.line else "")
     proofs = [] if subject.is_file else proofs_of(subject, finding)
+    origin = subject.origin_of(finding)
+    summary = finding.summary.removesuffix(f", in {origin}")
+    what = [h("b", rank + summary), " ", place and h("code.place", place)]
     headline = h(
         "summary",
         h("span.badge", kind_name(subject.t, finding.kind)),
-        h("span.what", h("b", rank + finding.summary), " ", place and h("code.place", place)),
+        h("span.what", what, origin and h("span.origin.muted", origin)),
         [subject.link(text, view) for text, view in proofs],
     )
     details = detail_list(finding.details, subject.card.opened.path)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from stepscope.analysis.findings import Finding
 from stepscope.store.schema import FRAMEWORK_POOL
 from stepscope.viewer.markup import View
-from stepscope.viewer.opened import Card, Opened
+from stepscope.viewer.opened import Card
 from stepscope.viewer.tabs.summary.subject import Subject, view_of
 
 Span = tuple[int, int]
 
 
 def proofs_of(subject: Subject, finding: Finding) -> list[tuple[str, View]]:
-    t, card = subject.t, _card_of(subject.card.opened, finding) or subject.card
+    t, card = subject.t, _card_of(subject, finding) or subject.card
     origin = finding.data.get("origin")
     if finding.kind == "overflow" and isinstance(origin, dict):
         return [(t("Origin", "源头"), view_of(card, "overflow", call=origin["call"]))]
@@ -45,11 +45,12 @@ def proofs_of(subject: Subject, finding: Finding) -> list[tuple[str, View]]:
     return [(t("Timeline", "时间线"), view_of(card, "timeline", span)), operators]
 
 
-def _card_of(opened: Opened, finding: Finding) -> Card | None:
+def _card_of(subject: Subject, finding: Finding) -> Card | None:
+    opened, origin = subject.card.opened, subject.origin_of(finding)
+
     def closeness(card: Card) -> tuple[bool, ...]:
         process = opened.run.manifest.processes[card.number]
-        is_named = finding.summary.endswith(f", in {process.origin}")
-        return process.pid == finding.pid, is_named, card.device == finding.device
+        return process.pid == finding.pid, process.origin == origin, card.device == finding.device
 
     ranks = [process.rank for process in opened.run.manifest.processes]
     cards = [card for card in opened.cards() if ranks[card.number] == finding.rank]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from stepscope.analysis.diagnosis import Diagnosis, ProcessSummary
+from stepscope.analysis.findings import Finding
 from stepscope.analysis.memory.peak import Peak
 from stepscope.analysis.timing.steps import StepTime
 from stepscope.viewer.markup import Element, Translate, View, h
@@ -30,6 +31,11 @@ class Subject:
     def profiled_steps(self) -> list[StepTime]:
         steps = self.process.timing.steps if self.process.timing else []
         return [step for step in steps if step.device in (self.card.device, None)]
+
+    def origin_of(self, finding: Finding) -> str | None:
+        """The file that ends the summary, as it does where several files share a rank."""
+        origins = (process.origin for process in self.diagnosis.processes)
+        return next((one for one in origins if finding.summary.endswith(f", in {one}")), None)
 
     def link(self, text: str, view: View) -> Element | None:
         return None if self.is_file else h("a.proof", f"{text} →", view=view)

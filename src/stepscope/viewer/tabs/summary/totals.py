@@ -22,7 +22,7 @@ def ranks_panel(subject: Subject) -> Element | None:
     cards = [first[n] for n in sorted(first) if not processes[n].is_worker]
     if len(cards) < 2:
         return None
-    found = Counter((finding.rank, finding.pid) for finding in subject.diagnosis.findings)
+    found = Counter((f.rank, f.pid, subject.origin_of(f)) for f in subject.diagnosis.findings)
     ranks = Counter(processes[card.number].rank for card in cards)
     splits = {card.id: _mean_step(processes[card.number], card) for card in cards}
 
@@ -31,8 +31,9 @@ def ranks_panel(subject: Subject) -> Element | None:
 
     def findings(card: Card) -> int | None:
         process = processes[card.number]
-        is_ambiguous = process.pid is None and ranks[process.rank] > 1
-        return None if is_ambiguous else found[process.rank, process.pid]
+        origin = card.run.distinct_origin
+        is_ambiguous = process.pid is None and origin is None and ranks[process.rank] > 1
+        return None if is_ambiguous else found[process.rank, process.pid, origin]
 
     def row(card: Card) -> list[object]:
         process, split = processes[card.number], splits[card.id]

@@ -3,7 +3,7 @@ import { loader } from "../data.js";
 import { divider, empty, fill, h, select } from "../dom.js";
 import { Overview } from "../overview.js";
 import { go, rangeOf } from "../view.js";
-import { t } from "../words.js";
+import { onlyTotals, t } from "../words.js";
 import { Bands } from "./blocks/bands.js";
 import { Calls } from "./blocks/calls.js";
 import { OpenBlocks } from "./blocks/details.js";
@@ -24,7 +24,8 @@ const noBlocks = () =>
 
 export function mount(root, { card }) {
   if (!card.tables.includes("blocks")) {
-    fill(root, noBlocks());
+    const hasTotals = card.tables.includes("pool_totals");
+    fill(root, hasTotals ? empty(onlyTotals(), "stepscope run train.py") : noBlocks());
     return async () => {};
   }
   const [overview, calls, bands] = [new Overview(), new Calls(card), new Bands(card)];

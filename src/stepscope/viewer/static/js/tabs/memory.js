@@ -4,7 +4,7 @@ import { divider, empty, fill, h, select } from "../dom.js";
 import { Overview } from "../overview.js";
 import { Table } from "../table.js";
 import { go, rangeOf, zoomTo } from "../view.js";
-import { count, t } from "../words.js";
+import { count, onlyTotals, t } from "../words.js";
 import { Chart } from "./memory/chart.js";
 import { columnsOf } from "./memory/columns.js";
 import { detailsColumn, fillDetails } from "./memory/details.js";
@@ -55,6 +55,8 @@ export function mount(root, { card }) {
     const hasComponents = group === "component" && about.has_components;
     const kind = graph ? "static" : hasComponents ? "components" : "allocations";
     const columns = columnsOf(kind, card.is_timed, { isDifference: !!view.base });
+    const lacksBlocks = kind === "allocations" && !view.base && !card.tables.includes("blocks");
+    table.blank = lacksBlocks && onlyTotals();
     const wanted = filters.update(view, kind);
     const parameters = { ...wanted, ...(wanted.within && asked), group, graph: graph?.name, rows: kind };
     const shown = view.base ? [...columns, detailsColumn()] : columns;
@@ -132,5 +134,5 @@ function showNothing(page) {
     "This card has no memory data. Profile with profile_memory=True, or record the job:",
     "该卡没有内存数据。请在采集时设置 profile_memory=True，或使用以下命令采集：",
   );
-  fill(page, empty(text, "stepscope run train.py")).hidden = false;
+  page.replaceWith(empty(text, "stepscope run train.py"));
 }

@@ -13,7 +13,7 @@ export function mount(root, { card }) {
       "No NaN or infinity was recorded on this card. To look for them, open an msprobe dump, or record with:",
       "此卡未记录到 NaN 或无穷值。请打开 msprobe 的 dump，或这样记录：",
     );
-    fill(root, empty(text, "stepscope run --overflow python train.py"));
+    fill(root, empty(text, "stepscope run --overflow train.py"));
     return async () => {};
   }
   const [loadOrigins, loadCall] = [loader(), loader()];

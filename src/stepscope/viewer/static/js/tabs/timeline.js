@@ -1,6 +1,6 @@
 // The Timeline tab: streams and threads, the selected event, and totals of the range in view.
 import { loader } from "../data.js";
-import { divider, empty, fill, h, select } from "../dom.js";
+import { divider, empty, fill, h } from "../dom.js";
 import { Overview } from "../overview.js";
 import { Table } from "../table.js";
 import { currentView, go, link, rangeOf, zoomTo } from "../view.js";
@@ -38,7 +38,7 @@ function toggle(index) {
 }
 
 function build(root, card, tracks) {
-  const [loadSteps, loadAllSteps, loadEvent, loadMatches] = Array.from({ length: 4 }, loader);
+  const [loadSteps, loadEvent, loadMatches] = Array.from({ length: 3 }, loader);
   const [key, tally] = [h(".toolbar.muted.grow"), h("span.muted", { id: "tally" })];
   const onBoxes = (boxes) => {
     fill(key, legend(new Set(Object.values(boxes.labels).map(({ kind }) => kind))));
@@ -50,7 +50,6 @@ function build(root, card, tracks) {
   const table = new Table({ name: "range" });
   const side = h(".panel.side.timeline-details", { id: "details" });
   const [heading, found] = [h("h2"), h("span.muted.grow", { id: "found" })];
-  const picker = h(".timeline-step");
   let selected, revealed, described;
 
   const findMatches = (load, { search, exact, from, to }) =>
@@ -81,7 +80,6 @@ function build(root, card, tracks) {
     button("previous", "‹", t("Previous match", "上一个匹配")),
     button("next", "›", t("Next match", "下一个匹配")),
     found,
-    tally,
     hasStreams && h("label", {}, arrows, t("Launch arrows", "下发连线")),
     h("button", { id: "whole", onclick: () => zoomTo(null) }, t("Show all", "全部显示")),
   );
@@ -89,23 +87,15 @@ function build(root, card, tracks) {
     h(".rows.grow", {},
       h(".panel.rows.grow", {},
         toolbar,
-        h(".timeline-overview", {}, overview.element, picker),
+        h(".timeline-overview", {}, overview.element),
         h(".timeline-chart.grow", {}, chart.element, chart.scroller),
-        h(".toolbar.timeline-key", {}, key),
+        h(".toolbar.timeline-key", {}, key, tally),
       ),
       divider(),
       h(".panel.rows.timeline-range", {}, heading, table.element),
     ),
     side,
   ));
-
-  async function showPicker(range) {
-    const steps = await loadAllSteps("steps");
-    const options = steps.map(({ step, start_ns, end_ns }) => [`${start_ns},${end_ns}`, step]);
-    const pick = (value) => zoomTo(value ? value.split(",") : null);
-    const label = t("Go to step", "跳到迭代");
-    fill(picker, steps.length > 0 && select("step", label, [["", "–"], ...options], range, pick));
-  }
 
   async function showMatches(view) {
     const { total, position } = view.search ? await findMatches(loadMatches, view) : {};
@@ -149,7 +139,6 @@ function build(root, card, tracks) {
       overview.update(range, card.duration_ns),
       table.update(view, "timeline/statistics", { from, to, search, exact }, columns(card, table)),
       showMatches(view),
-      showPicker(range),
       showDetails(range, isAsked),
     ]);
   };

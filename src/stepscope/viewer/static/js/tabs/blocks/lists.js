@@ -30,7 +30,7 @@ const common = () => ({
 
 export function blocksPane(card) {
   const table = new Table({ name: "blocks", onClick: (row) => openBlock(row.block) });
-  const [unit, scale] = card.is_timed ? ["ms", 1e6] : [t("events", "事件数"), 1];
+  const [unit, scale] = card.is_timed ? ["ms", 1e6] : ["#", 1];
   const waits = {
     early: [t("Early", "过早申请"), t("From allocation to first use", "从申请到首次使用")],
     late: [t("Late", "过迟释放"), t("From last use to free", "从最后使用到释放")],

@@ -50,7 +50,9 @@ export const blockCount = (n) => t(`${count(n)} block${n === 1 ? "" : "s"}`, `${
 export const moment = (card, ns) => (card.is_timed ? milliseconds(ns) : `#${count(ns)}`);
 
 export const span = (card, ns) =>
-  card.is_timed || ns == null ? duration(ns) : t(`${count(ns)} events`, `${count(ns)} 个事件`);
+  card.is_timed || ns == null
+    ? duration(ns)
+    : t(`${count(ns)} event${ns === 1 ? "" : "s"}`, `${count(ns)} 个事件`);
 
 export const allocated = (card, ns) =>
   ns == null ? t("before recording", "采集之前") : moment(card, ns);
