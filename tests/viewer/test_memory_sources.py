@@ -9,7 +9,7 @@ import pickle
 import pytest
 from memory_page import choose, click, hover, peaks, query, rows, titles, total
 from support import SHARED, MiB, needs_shared, record
-from viewing import column, served
+from viewing import column, fetch, served
 
 PROFILES = SHARED / "data" / "profiles"
 
@@ -90,6 +90,11 @@ def test_a_static_graph_of_the_vendor(open_page):
         for node in (1, 17, 27, 32):
             live = sum(size for first, last, size in blocks if first <= node < last)
             assert hover(page, node)[1]["Operators Allocated"].endswith(f" {live:,.0f} B")
+
+        # The figures of Insight's own tests, as the manifest quotes them.
+        for graph, points, index, megabytes in [(0, 24, 5, 4.35), (1, 26, 19, 4.48)]:
+            values = fetch(address, "memory/curves", card="1-npu:1", graph=graph)[0]["values"]
+            assert (len(values), round(values[index] / 2**20, 2)) == (points, megabytes)
 
 
 @needs_shared

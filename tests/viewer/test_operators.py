@@ -12,8 +12,8 @@ PROFILE = SHARED / "data/profiles/npu-alexnet-l1/rank0_ascend_pt"
 OUTPUT = "ASCEND_PROFILER_OUTPUT"
 
 
-def vendor(name):
-    with (PROFILE / OUTPUT / f"{name}.csv").open() as file:
+def vendor(name, profile=PROFILE):
+    with (profile / OUTPUT / f"{name}.csv").open() as file:
         return list(csv.DictReader(file))
 
 
@@ -141,3 +141,19 @@ def test_summary_tables_are_named_as_such_and_a_link_finds_its_table(summaries, 
     page.click("nav >> text=Timeline")
     settle(page)
     assert "only summary tables" in page.text_content(".empty")
+
+
+def test_the_page_shows_the_vendors_steps_and_kernels_of_a_recent_profile(open_page):
+    (profile,) = (SHARED / "data/profiles/npu-oam-2026").iterdir()
+    steps = vendor("step_trace_time", profile)
+    with served(profile) as address:
+        page = open_page(address, tab="operators", subject="kernels")
+        exact = fetch(address, "operators/steps")["rows"]
+
+        assert column(page, "steps", "step") == [row["Step"] for row in steps]
+        for key, title in {"computing_ns": "Computing", "free_ns": "Free"}.items():
+            assert [row[key] for row in exact] == [ns(row[title], within=500) for row in steps]
+        shown = zip(*(column(page, "totals", key) for key in ("name", "calls")), strict=True)
+        assert sorted(shown) == sorted(
+            (row["OP Type"], row["Count"]) for row in vendor("op_statistic", profile)
+        )

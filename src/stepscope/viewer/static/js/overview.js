@@ -83,7 +83,7 @@ function stepPicker(steps, range, extent) {
     h("option", { value: span, selected: String(span) === String(range) }, text),
   );
   const onchange = ({ target }) => zoomTo(target.value ? target.value.split(",") : null);
-  const title = t("Zoom to steps", "缩放到迭代");
-  const whole = h("option", { value: "" }, t("Step", "迭代"));
+  const title = t("Zoom to steps", "缩放到某一步");
+  const whole = h("option", { value: "" }, t("Step", "步"));
   return h("select", { id: "step", title, "aria-label": title, onchange }, whole, options);
 }

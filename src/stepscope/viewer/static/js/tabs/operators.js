@@ -47,13 +47,13 @@ function build(root, card, about) {
   const key = parts().map(([colour, name]) => h("span.muted", {}, swatch(`var(--${colour})`), name));
   const scope = t(
     "The bar begins at the step's first task; Preparing is the time before that.",
-    "条形从迭代的第一个任务开始；此前的时间为“准备”。",
+    "条形从该步的第一个任务开始；此前的时间为“准备”。",
   );
   const height = subjects.length ? `0 0 ${118 + 26 * Math.min(about.steps.rows, 7)}px` : "1";
   fill(root, h(".rows", {},
     about.steps.rows > 0 && h(".panel.rows.operators-steps", { style: { flex: height } },
       h(".toolbar", {},
-        h("h2", {}, t("Time per step", "每个迭代的耗时")),
+        h("h2", {}, t("Time per step", "每步耗时")),
         h("span.muted.grow", {}, source(about.steps) || scope),
         key,
       ),
@@ -77,7 +77,7 @@ function build(root, card, about) {
     if (document.activeElement !== input) input.value = view.search ?? "";
     const unprofiled = t(
       "Only the recorded calls count, and recording slowed them. For whole steps: ",
-      "只统计已记录的调用，且记录使其变慢。完整迭代请用：",
+      "只统计已记录的调用，且记录使其变慢。完整的步请用：",
     );
     fill(note, about.is_profile ? source(about[subject]) : [unprofiled, h("code", {}, COMMAND)]);
     const columns = totalColumns(about[subject].filled);
@@ -135,7 +135,7 @@ function stepColumns(filled) {
     timeColumn("preparing_ns", t("Preparing", "准备")),
   ];
   return [
-    { key: "step", label: t("Step", "迭代"), cell: number },
+    { key: "step", label: t("Step", "步"), cell: number },
     { key: "device", label: t("Device", "设备") },
     { key: "split", label: "", sortable: false, cell: bar },
     ...times.filter(({ key }) => filled.includes(key)),

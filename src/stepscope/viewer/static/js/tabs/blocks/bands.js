@@ -83,7 +83,7 @@ export class Bands extends Plot {
     const edges = Array.from({ length: totals.length + 1 }, (_, column) => this.#edge(column));
     const open = new Set(blocks.map(({ block }) => block));
     this.clipped(context, () => {
-      this.drawSteps(context, this.#steps, t("step", "迭代"));
+      this.drawSteps(context, this.#steps, t("step", "步"));
       context.imageSmoothingEnabled = false;
       context.drawImage(this.#picture(y), edges[0], 0, edges.at(-1) - edges[0], this.bottom);
       context.strokeStyle = colour("muted");

@@ -105,7 +105,7 @@ export function momentPanel(card) {
           "span.muted",
           {},
           t(" allocated", " 已分配"),
-          step != null && ` · ${t("step", "迭代")} ${step}`,
+          step != null && ` · ${t("step", "步")} ${step}`,
         ),
       ),
       h(

@@ -65,7 +65,7 @@ export class Chart extends Plot {
     if (blank) context.fillText(blank, this.left + 16, this.bottom / 2);
     this.clipped(context, () => {
       this.#shade(context);
-      this.drawSteps(context, steps, t("step", "迭代"));
+      this.drawSteps(context, steps, t("step", "步"));
     });
     for (const curve of curves.toReversed()) this.#trace(context, curve);
     this.light(this.#row);

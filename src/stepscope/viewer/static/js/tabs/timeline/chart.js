@@ -117,7 +117,7 @@ export class Chart extends Plot {
   #paint(context) {
     const { selected, steps, hasArrows } = this.#shown;
     this.drawAxis(context, this.card.is_timed ? timeLabel : count);
-    this.drawSteps(context, steps, t("step", "迭代"));
+    this.drawSteps(context, steps, t("step", "步"));
     context.beginPath();
     context.rect(0, TOP, this.right, this.bottom - TOP);
     context.clip();
