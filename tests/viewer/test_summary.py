@@ -90,7 +90,7 @@ def test_each_finding_links_to_its_proof(open_page, address, folder):
 def test_a_kind_that_the_viewer_does_not_know_is_shown_too(folder):
     opened = Opened(str(folder), open_run(folder))
     finding = Finding(kind="novel", summary="rank 3 waits", details={"seen": "one\ntwo"})
-    diagnosis = Diagnosis(opened.diagnosis().processes, [finding] * 35, ["a remark"])
+    diagnosis = Diagnosis(opened.diagnosis().by_number, [finding] * 35, ["a remark"])
 
     text = to_html(summary_of(Subject(opened.cards()[0], diagnosis, translator("zh"))))
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import signal
-from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from stepscope.analysis.findings import Finding, Verdict
@@ -12,12 +12,16 @@ from stepscope.analysis.memory.corruption import find_corruption
 from stepscope.analysis.memory.oom import find_oom
 from stepscope.analysis.memory.peak import Peak, Snapshot, find_peaks, find_snapshots
 from stepscope.analysis.memory.waste import find_waste
-from stepscope.analysis.overflow.verdict import find_overflows
+from stepscope.analysis.merging import merge_findings, merge_notes
+from stepscope.analysis.overflow.verdict import Origin, find_origins, judge_origins
 from stepscope.analysis.timing.profile import Timing, analyse_time
 from stepscope.log.options import FINDING_KINDS
 from stepscope.store.manifest import Manifest
-from stepscope.store.run import Run
+from stepscope.store.mapping import LEFT_OUT, Failure, Map, in_turn, left_out
+from stepscope.store.run import Part, Run
 from stepscope.store.schema import FRAMEWORK_POOL
+
+_SECONDS_A_PROCESS, _BYTES_A_SECOND = 0.06, 10e6  # only to judge whether workers would pay
 
 
 @dataclass(frozen=True)
@@ -37,33 +41,80 @@ class ProcessSummary:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    processes: list[ProcessSummary]
+    by_number: dict[int, ProcessSummary]  # without those that could not be read
     findings: list[Finding]  # gravest first
     notes: list[str]
     asked: frozenset[str] = frozenset()
 
+    @property
+    def processes(self) -> list[ProcessSummary]:
+        return list(self.by_number.values())
 
-def diagnose(run: Run, asked: frozenset[str] = frozenset()) -> Diagnosis:
-    verdict = Verdict(notes=[*run.manifest.notes, *_how_it_ended(run.manifest)])
-    processes = run.each_process()
-    everyone: set[str] = set()
-    noted_by: defaultdict[str, dict[str, None]] = defaultdict(dict)
-    diagnosed = [_diagnose_process(one, asked) for one in processes]
-    summaries = [summary for summary, _ in diagnosed]
-    verdicts = [(one, own) for one, (_, own) in zip(processes, diagnosed, strict=True)]
-    for one, own in verdicts + find_overflows(processes):
-        verdict.findings += _attributed(one, own.findings)
-        name = one.distinct_origin or f"rank {one.process.rank}"
-        everyone.add(name)
-        for note in own.notes:
-            noted_by[note][name] = None
-    for note, names in noted_by.items():
-        some = ", ".join([*names][:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-        verdict.notes.append(note if names.keys() == everyone else f"In {some}: {note}")
-    verdict.findings.sort(
+    @property
+    def has_ranks(self) -> bool:
+        is_partial = any(note.startswith(LEFT_OUT) for note in self.notes)
+        return is_partial or len({process.rank for process in self.processes}) > 1
+
+
+@dataclass(frozen=True)
+class _Reduced:
+    """All that is kept of one process. It is small however long the job, and picklable."""
+
+    summary: ProcessSummary
+    verdict: Verdict
+    distinct_origin: str | None
+    overflows: list[Origin]
+
+
+def diagnose(run: Run, asked: frozenset[str] = frozenset(), map_ranks: Map = in_turn) -> Diagnosis:
+    parts = run.parts()
+    results = map_ranks(
+        functools.partial(_reduce, asked=asked),
+        parts,
+        seconds=sum(_SECONDS_A_PROCESS + part.size_bytes() / _BYTES_A_SECOND for part in parts),
+        paths=[run.folder],
+    )
+    reduced: dict[int, _Reduced] = {}
+    failures = []
+    for number, part, result in zip(run.numbers, parts, results, strict=True):
+        if isinstance(result, Failure):
+            failures.append((part.process.name, result))
+        else:
+            reduced[number] = result
+    verdict = Verdict(notes=[*run.manifest.notes, *left_out(failures, of_all=not reduced)])
+    verdict.notes += _how_it_ended(run.manifest)
+    verdict.extend(_merge(list(reduced.values())))
+    findings = [
+        one if one.ranks or one.rank is None else replace(one, ranks=(one.rank,))
+        for one in verdict.findings
+    ]
+    findings.sort(
         key=lambda f: (FINDING_KINDS.index(f.kind), -(f.saving_bytes or 0), -(f.bytes or 0))
     )
-    return Diagnosis(summaries, verdict.findings, list(dict.fromkeys(verdict.notes)), asked)
+    summaries = {number: one.summary for number, one in reduced.items()}
+    return Diagnosis(summaries, findings, list(dict.fromkeys(verdict.notes)), asked)
+
+
+def _reduce(part: Part, asked: frozenset[str]) -> _Reduced:
+    """May run in another process or on another host."""
+    run = part.open()
+    summary, verdict = _diagnose_process(run, asked)
+    overflows, notes = find_origins(run)
+    verdict.notes += notes
+    return _Reduced(summary, verdict, run.distinct_origin, overflows)
+
+
+def _merge(processes: list[_Reduced]) -> Verdict:
+    """Judges the job from what is kept of its processes. It reads no table."""
+    verdicts = [(one, one.verdict) for one in processes]
+    overflows = judge_origins([(one.summary.rank, one.overflows) for one in processes])
+    verdicts += [(processes[index], verdict) for index, verdict in overflows]
+    return Verdict(
+        merge_findings([_attributed(one, f) for one, own in verdicts for f in own.findings]),
+        merge_notes(
+            [(one.distinct_origin or one.summary.rank, own.notes) for one, own in verdicts]
+        ),
+    )
 
 
 def _diagnose_process(run: Run, asked: frozenset[str]) -> tuple[ProcessSummary, Verdict]:
@@ -78,15 +129,12 @@ def _diagnose_process(run: Run, asked: frozenset[str]) -> tuple[ProcessSummary, 
     return _summarise(run, timing), verdict
 
 
-def _attributed(run: Run, findings: list[Finding]) -> list[Finding]:
-    process = run.process
+def _attributed(one: _Reduced, finding: Finding) -> tuple[Finding, str]:
+    process = one.summary
     where = f", in worker process {process.pid}" if process.is_worker else ""
-    if origin := run.distinct_origin:
-        where += f", in {origin}"
-    return [
-        replace(finding, rank=process.rank, pid=process.pid, summary=finding.summary + where)
-        for finding in findings
-    ]
+    if one.distinct_origin:
+        where += f", in {one.distinct_origin}"
+    return replace(finding, rank=process.rank, pid=process.pid), where
 
 
 def _summarise(run: Run, timing: Timing | None) -> ProcessSummary:

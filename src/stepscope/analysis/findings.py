@@ -10,6 +10,7 @@ class Finding:
     kind: str
     summary: str
     rank: int | None = None
+    ranks: tuple[int, ...] = ()  # all that it is about; the other fields are those of `rank`
     pid: int | None = None
     device: str | None = None
     file: str | None = None

@@ -8,6 +8,7 @@ from rich.console import Console
 
 from stepscope.analysis.diagnosis import Diagnosis, ProcessSummary
 from stepscope.analysis.findings import Finding
+from stepscope.analysis.merging import name_ranks
 from stepscope.log.units import count_of, format_size
 from stepscope.report.console import print_line
 from stepscope.report.memory import print_owners, print_peak
@@ -18,9 +19,8 @@ _MOST_NOTES = 12
 
 
 def print_report(console: Console, diagnosis: Diagnosis, path: str) -> None:
-    several_ranks = len({process.rank for process in diagnosis.processes}) > 1
     for finding in diagnosis.findings[:_MOST_FINDINGS]:
-        _print_finding(console, finding, several_ranks, path)
+        _print_finding(console, finding, diagnosis.has_ranks, path)
     if (more := len(diagnosis.findings) - _MOST_FINDINGS) > 0:
         print_line(console, "more", f"{count_of(more, 'smaller finding')}; --json lists them all")
     if not diagnosis.findings and diagnosis.processes:
@@ -38,7 +38,7 @@ def print_report(console: Console, diagnosis: Diagnosis, path: str) -> None:
 
 
 def _print_finding(console: Console, finding: Finding, with_rank: bool, path: str) -> None:
-    rank = f"rank {finding.rank}: " if with_rank and finding.rank is not None else ""
+    rank = f"{name_ranks(finding.ranks)}: " if with_rank and finding.ranks else ""
     print_line(console, finding.kind.upper(), rank + finding.summary, "bold red")
     for label, text in finding.details.items():
         text = text.replace("stepscope replay PATH", f"stepscope replay {shlex.quote(path)}")

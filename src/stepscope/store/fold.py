@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 from pathlib import Path
@@ -21,16 +22,18 @@ from stepscope.store.fold_operators import OperatorFold
 from stepscope.store.fold_profile import NO_STEPS, write_profile_tables
 from stepscope.store.log_reader import Notes, Records, look_up, read_segments
 from stepscope.store.manifest import Manifest, Process, read_manifest, write_manifest
+from stepscope.store.mapping import Failure, Map, in_turn, left_out
 from stepscope.store.stacks import write_stacks
 from stepscope.store.writer import TableWriter
 
 TABLES_FOLDER = "tables"
+_SECONDS_A_LOG, _BYTES_A_SECOND = 0.05, 100e6  # only to judge whether workers would pay
 _NOTE_TABLES = {
     "survey": "surveys", "holder": "holders", "graph": "graphs", **NOTE_TABLES, **OVERFLOW_TABLES
 }  # fmt: skip
 
 
-def finish_run(folder: Path, exit_status: int | None) -> None:
+def finish_run(folder: Path, exit_status: int | None, map_ranks: Map = in_turn) -> None:
     """Replace the logs by tables. If that fails the logs stay, and the run still opens."""
     manifest = read_manifest(folder)
     if manifest.finished:
@@ -38,23 +41,45 @@ def finish_run(folder: Path, exit_status: int | None) -> None:
     manifest.exit_status = exit_status
     try:
         write_manifest(folder, manifest)
-        folded = fold_logs(folder, folder, manifest)
+        folded, failed = _fold_logs(folder, folder, manifest, None, map_ranks)
+        if not all(failure.is_lasting for failure in failed.values()):
+            raise ChildProcessError("a rank's log could not be read this time")
         write_manifest(folder, msgspec.structs.replace(folded, finished=True))
     except BaseException:
         shutil.rmtree(folder / TABLES_FOLDER, ignore_errors=True)
         raise
-    shutil.rmtree(folder / LOGS, ignore_errors=True)
+    # A damaged log stays, as it is all that there is of its rank.
+    for log in {*(folder / LOGS).glob("*")} - failed.keys() if failed else [folder / LOGS]:
+        shutil.rmtree(log, ignore_errors=True)
 
 
-def fold_logs(run: Path, target: Path, manifest: Manifest, pid: int | None = None) -> Manifest:
+def fold_logs(
+    run: Path, target: Path, manifest: Manifest, pid: int | None = None, map_ranks: Map = in_turn
+) -> Manifest:
     """Write the tables of `run`'s logs, or of one process's, under `target`, and describe them."""
+    return _fold_logs(run, target, manifest, pid, map_ranks)[0]
+
+
+def _fold_logs(
+    run: Path, target: Path, manifest: Manifest, pid: int | None, map_ranks: Map
+) -> tuple[Manifest, dict[Path, Failure]]:
+    logs = sorted(path for path in (run / LOGS).glob("*") if path.is_dir())
+    logs = [log for log in logs if not pid or Notes(log).first("identity").get("pid") == pid]
+    results = map_ranks(
+        functools.partial(_fold_into, target=target.absolute(), cwd=manifest.cwd),
+        [log.absolute() for log in logs],
+        seconds=sum(_SECONDS_A_LOG + _bytes_in(log) / _BYTES_A_SECOND for log in logs),
+        paths=[run, target],
+    )
     processes: list[Process] = []
     notes: list[str] = []
-    for log in sorted(path for path in (run / LOGS).glob("*") if path.is_dir()):
-        if pid and Notes(log).first("identity").get("pid") != pid:
-            continue
+    failed: dict[Path, Failure] = {}
+    for log, process in zip(logs, results, strict=True):
         folder = f"{TABLES_FOLDER}/{log.name}"
-        process = _fold_process(log, target / folder, manifest.cwd)
+        if isinstance(process, Failure):
+            failed[log] = process
+            shutil.rmtree(target / folder, ignore_errors=True)
+            continue
         process.folder = folder
         process.tables = sorted(file.stem for file in (target / folder).glob("*.parquet"))
         if {"blocks", "marks", "refusals", "timed_steps", "snapshots", "corruptions"} & {
@@ -64,6 +89,7 @@ def fold_logs(run: Path, target: Path, manifest: Manifest, pid: int | None = Non
         else:  # a launcher such as torchrun imports torch, and does nothing with it
             shutil.rmtree(target / folder)
             notes += process.notes
+    notes += left_out([(_name_of(log), why) for log, why in failed.items()], of_all=not processes)
     _find_workers(processes)
     processes.sort(key=lambda process: (process.is_worker, process.rank, process.start_ns or 0))
     failures = {file.read_text(errors="replace") for file in (run / LOGS).glob("failure-*.txt")}
@@ -78,7 +104,27 @@ def fold_logs(run: Path, target: Path, manifest: Manifest, pid: int | None = Non
         # Launchers and workers have no steps, and were not meant.
         for texts in [notes, *(process.notes for process in processes)]:
             texts[:] = [text for text in texts if text != NO_STEPS]
-    return msgspec.structs.replace(manifest, processes=processes, notes=notes)
+    return msgspec.structs.replace(manifest, processes=processes, notes=notes), failed
+
+
+def _bytes_in(log: Path) -> int:
+    try:
+        return sum(file.stat().st_blocks * 512 for file in log.iterdir())
+    except OSError:  # a running job has just dropped a segment, so there are many
+        return 1 << 30
+
+
+def _name_of(log: Path) -> str:
+    try:
+        notes = Notes(log)
+        rank = notes.first("rank").get("rank", notes.first("process").get("rank"))
+    except Exception:  # the notes may be what is damaged
+        rank = None
+    return f"process {log.name}" if rank is None else f"rank {rank}"
+
+
+def _fold_into(log: Path, target: Path, cwd: str | None) -> Process:
+    return _fold_process(log, target / TABLES_FOLDER / log.name, cwd)
 
 
 def _fold_process(log: Path, folder: Path, cwd: str | None) -> Process:

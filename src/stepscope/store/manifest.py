@@ -31,6 +31,11 @@ class Process(msgspec.Struct, kw_only=True):
     ended_cleanly: bool = True
     notes: list[str] = []
 
+    @property
+    def name(self) -> str:
+        worker = f"worker {self.pid} of " if self.is_worker else ""
+        return f"{worker}rank {self.rank}" + (f" ({self.origin})" if self.origin else "")
+
 
 class Manifest(msgspec.Struct, kw_only=True):
     format: str = FORMAT_NAME

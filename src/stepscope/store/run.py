@@ -6,13 +6,17 @@ import atexit
 import os
 import shutil
 import tempfile
+from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
 import duckdb
+import msgspec
 
 from stepscope.log.errors import StepscopeError
 from stepscope.log.folders import cache_folder
 from stepscope.store.manifest import Manifest, Process, is_run, read_manifest
+from stepscope.store.mapping import Failure, Map, in_turn, left_out
 from stepscope.store.tables import Tables, Window
 
 
@@ -46,6 +50,18 @@ class Run(Tables):
     def each_process(self) -> list[Run]:
         return [self.only(number) for number in self.numbers]
 
+    def parts(self) -> list[Part]:
+        by_rank: defaultdict[int, dict[str | None, Process]] = defaultdict(dict)
+        for process in self.manifest.processes:
+            by_rank[process.rank].setdefault(process.origin, process)
+        parts = []
+        for process in (self.manifest.processes[number] for number in self.numbers):
+            # One namesake is enough for `distinct_origin`.
+            others = [p for origin, p in by_rank[process.rank].items() if origin != process.origin]
+            manifest = msgspec.structs.replace(self.manifest, processes=[process, *others[:1]])
+            parts.append(Part(self.folder.absolute(), manifest))
+        return parts
+
     @property
     def process(self) -> Process:
         (number,) = self.numbers
@@ -59,7 +75,26 @@ class Run(Tables):
         return process.origin if any(p.origin != process.origin for p in others) else None
 
 
-def open_run(path: str | os.PathLike[str]) -> Run:
+@dataclass(frozen=True)
+class Part:
+    """One process of a run, in a form that can be sent to a worker."""
+
+    folder: Path
+    manifest: Manifest  # the process comes first
+
+    @property
+    def process(self) -> Process:
+        return self.manifest.processes[0]
+
+    def size_bytes(self) -> int:
+        return sum(file.stat().st_size for file in (self.folder / self.process.folder).glob("*"))
+
+    def open(self) -> Run:
+        """With a database of its own, whose memory goes when the process has been read."""
+        return Run(self.folder, self.manifest, [0])
+
+
+def open_run(path: str | os.PathLike[str], map_ranks: Map = in_turn) -> Run:
     folder = Path(path)
     if not folder.exists():
         raise StepscopeError(f"there is no {folder}. Check the path.")
@@ -69,8 +104,7 @@ def open_run(path: str | os.PathLike[str]) -> Run:
         )
     manifest = read_manifest(folder)
     if manifest.finished:
-        _check_whole(folder, manifest)
-        return Run(folder, manifest)
+        return Run(folder, _without_damaged(folder, manifest))
 
     # The job is still running, or was killed together with its launcher.
     from stepscope.store.fold import fold_logs
@@ -78,7 +112,7 @@ def open_run(path: str | os.PathLike[str]) -> Run:
     scratch = Path(tempfile.mkdtemp(dir=cache_folder("unfinished")))
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     try:
-        return Run(scratch, fold_logs(folder, scratch, manifest))
+        return Run(scratch, fold_logs(folder, scratch, manifest, map_ranks=map_ranks))
     except OSError as error:
         raise StepscopeError(
             f"cannot turn the logs of {folder} into tables: {error}. "
@@ -86,8 +120,28 @@ def open_run(path: str | os.PathLike[str]) -> Run:
         ) from None
 
 
-def _check_whole(folder: Path, manifest: Manifest) -> None:
+def _without_damaged(folder: Path, manifest: Manifest) -> Manifest:
+    whole, failures = [], []
     for process in manifest.processes:
-        for table in process.tables:
-            if not (file := folder / process.folder / f"{table}.parquet").exists():
-                raise StepscopeError(f"{file} is missing. Copy the whole run again.")
+        if cause := damage_of(folder, process):
+            failures.append((process.name, Failure(cause)))
+        else:
+            whole.append(process)
+    notes = [*manifest.notes, *left_out(failures, of_all=not whole)]
+    return msgspec.structs.replace(manifest, processes=whole, notes=notes)
+
+
+def damage_of(folder: Path, process: Process) -> str | None:
+    """Sees a file that is missing or cut short. Damage within one shows when it is read."""
+    for table in process.tables:
+        path = folder / process.folder / f"{table}.parquet"
+        try:
+            with path.open("rb", buffering=0) as file:
+                file.seek(max(path.stat().st_size - 4, 0))
+                if file.read(4) != b"PAR1":
+                    return f"{path} is damaged. Copy or record the run again."
+        except FileNotFoundError:
+            return f"{path} is missing. Copy the whole run again."
+        except OSError as error:
+            return f"cannot read {path}: {error.strerror}."
+    return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import uuid
 from collections import namedtuple
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -28,15 +29,24 @@ _MOMENTS = {
     **dict.fromkeys(["steps", "timed_steps", "operators", "spans", "api_calls"], "start_ns"),
     **dict.fromkeys(["pool_totals", "accesses", "component_totals"], "time_ns"),
 }
+_shares: dict[str, Any] = {}
+
+
+def limit_threads(count: int) -> None:
+    """For a worker, which shares the machine with others."""
+    _shares["threads"] = count
+    pa.set_cpu_count(count)
 
 
 def connect() -> duckdb.DuckDBPyConnection:
     """An in-memory database that spills to the cache rather than to the user's folder."""
     database = duckdb.connect(
         config={
-            "temp_directory": str(cache_folder("spill")),
+            # DuckDB numbers its files from 0, so two databases must not share a folder.
+            "temp_directory": str(cache_folder("spill") / uuid.uuid4().hex),
             "memory_limit": "1GB",
             "autoinstall_known_extensions": False,
+            **_shares,
         }
     )
     database.execute("SET enable_progress_bar = false")

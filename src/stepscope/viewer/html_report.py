@@ -67,7 +67,7 @@ def _cannot_write(target: Path, error: OSError) -> StepscopeError:
 
 def _render(opened: Opened, diagnosis: Diagnosis) -> str:
     def weight(card: Card) -> tuple[bool, bool, int]:
-        process = diagnosis.processes[card.number]
+        process = diagnosis.by_number[card.number]
         peak = process.peak_bytes.get(card.device or "", 0)
         return card.device not in ("cpu", None), not process.is_worker, peak
 

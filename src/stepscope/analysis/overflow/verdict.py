@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from stepscope.analysis.findings import Verdict
+from stepscope.analysis.findings import Finding, Verdict
 from stepscope.analysis.overflow.calls import Overflow
 from stepscope.analysis.overflow.finding import finding_of
 from stepscope.analysis.overflow.followed import followed_overflows
@@ -16,27 +18,48 @@ _RECEIVED = "A NaN or an infinity arrived after another rank had it, and is not 
 _MORE = f"Only the first {_MOST_PER_PROCESS} origins of a NaN or an infinity are shown."
 
 
-def find_overflows(processes: list[Run]) -> list[tuple[Run, Verdict]]:
-    """Each finding and note with the process that it is about, the earliest origin first."""
-    found: list[tuple[Run, Overflow]] = []
-    verdicts: list[tuple[Run, Verdict]] = []
-    for run in processes:
-        if run.has("overflow_calls"):
-            for overflows, notes in (followed_overflows(run), inferred_overflows(run)):
-                found += [(run, overflow) for overflow in overflows]
-                verdicts.append((run, Verdict(notes=notes)))
-    found.sort(key=lambda pair: (_step(pair[1]), pair[1].origin.time_ns or 0))
-    shown: Counter[Run] = Counter()
-    for run, overflow in found:
-        rivals = (other for its, other in found if its.process.rank != run.process.rank)
-        if any(_explains(other, overflow) for other in rivals):
+@dataclass(frozen=True)
+class Origin:
+    """What the other ranks need to know of an overflow."""
+
+    step: int
+    time_ns: int
+    distance: int
+    finding: Finding | None  # None if so many like it come before that it cannot be shown
+
+
+def find_origins(run: Run) -> tuple[list[Origin], list[str]]:
+    """Those of one process, and its notes."""
+    if not run.has("overflow_calls"):
+        return [], []
+    (followed, notes), (inferred, more_notes) = followed_overflows(run), inferred_overflows(run)
+    origins = []
+    worded: Counter[int] = Counter()
+    for one in sorted([*followed, *inferred], key=lambda o: (_step(o), o.origin.time_ns or 0)):
+        distance = _distance(one)
+        worded[distance] += 1
+        finding = finding_of(run, one) if worded[distance] <= _MOST_PER_PROCESS else None
+        origins.append(Origin(_step(one), one.origin.time_ns or 0, distance, finding))
+    return origins, notes + more_notes
+
+
+def judge_origins(processes: Sequence[tuple[int, list[Origin]]]) -> list[tuple[int, Verdict]]:
+    """Takes each process's rank and origins. Gives verdicts by its index, the earliest first."""
+    found = [(i, rank, one) for i, (rank, origins) in enumerate(processes) for one in origins]
+    found.sort(key=lambda entry: (entry[2].step, entry[2].time_ns))
+    verdicts = []
+    shown: Counter[int] = Counter()
+    nearest = min((origin.distance for _, _, origin in found), default=0)
+    for index, rank, origin in found:
+        rivals = (other for _, its, other in found if its != rank)
+        if origin.distance > nearest and any(_explains(other, origin) for other in rivals):
             verdict = Verdict(notes=[_RECEIVED])
-        elif shown[run] == _MOST_PER_PROCESS:
+        elif shown[index] == _MOST_PER_PROCESS or not origin.finding:
             verdict = Verdict(notes=[_MORE])
         else:
-            shown[run] += 1
-            verdict = Verdict([finding_of(run, overflow)])
-        verdicts.append((run, verdict))
+            shown[index] += 1
+            verdict = Verdict([origin.finding])
+        verdicts.append((index, verdict))
     return verdicts
 
 
@@ -51,6 +74,6 @@ def _distance(overflow: Overflow) -> int:
     return 2 if overflow.origin.family == "collective" and not overflow.origin.took else 1
 
 
-def _explains(other: Overflow, overflow: Overflow) -> bool:
+def _explains(other: Origin, origin: Origin) -> bool:
     # Steps, not times: the clocks of two hosts differ.
-    return _distance(other) < _distance(overflow) and _step(other) <= _step(overflow)
+    return other.distance < origin.distance and other.step <= origin.step

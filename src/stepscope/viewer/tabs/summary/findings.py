@@ -6,6 +6,7 @@ import re
 import shlex
 
 from stepscope.analysis.findings import Finding
+from stepscope.analysis.merging import name_ranks
 from stepscope.viewer.markup import Element, Translate, h, panel
 from stepscope.viewer.tabs.summary.proofs import proofs_of
 from stepscope.viewer.tabs.summary.subject import Subject
@@ -48,8 +49,8 @@ def findings_panel(subject: Subject) -> Element:
 
 
 def _finding(subject: Subject, finding: Finding, *, is_open: bool) -> Element:
-    has_ranks = len({process.rank for process in subject.diagnosis.processes}) > 1
-    rank = f"rank {finding.rank}: " if has_ranks and finding.rank is not None else ""
+    has_ranks = subject.diagnosis.has_ranks and finding.ranks
+    rank = f"{name_ranks(finding.ranks)}: " if has_ranks else ""
     place = finding.file and finding.file + (f":{finding.line}" if finding.line else "")
     proofs = [] if subject.is_file else proofs_of(subject, finding)
     origin = subject.origin_of(finding)

@@ -8,6 +8,7 @@ from stepscope.analysis.diagnosis import Diagnosis, ProcessSummary
 from stepscope.analysis.findings import Finding
 from stepscope.analysis.memory.peak import Peak
 from stepscope.analysis.timing.steps import StepTime
+from stepscope.log.errors import StepscopeError
 from stepscope.viewer.markup import Element, Translate, View, h
 from stepscope.viewer.opened import Card
 
@@ -21,7 +22,10 @@ class Subject:
 
     @property
     def process(self) -> ProcessSummary:
-        return self.diagnosis.processes[self.card.number]
+        if self.card.number not in self.diagnosis.by_number:
+            name = self.card.run.process.name
+            raise StepscopeError(f"The tables of {name} are damaged. Choose another card.")
+        return self.diagnosis.by_number[self.card.number]
 
     @property
     def peak(self) -> Peak | None:

@@ -16,13 +16,14 @@ _MOST_RANKS, _MOST_NAMES = 16, 6
 
 
 def ranks_panel(subject: Subject) -> Element | None:
-    t, processes = subject.t, subject.diagnosis.processes
+    t, processes = subject.t, subject.diagnosis.by_number
     # Each process's first card, or the one that is shown.
     first = {card.number: card for card in [subject.card, *subject.card.opened.cards()][::-1]}
-    cards = [first[n] for n in sorted(first) if not processes[n].is_worker]
+    cards = [first[n] for n in sorted(first) if n in processes and not processes[n].is_worker]
     if len(cards) < 2:
         return None
     found = Counter((f.rank, f.pid, subject.origin_of(f)) for f in subject.diagnosis.findings)
+    shared = Counter(r for f in subject.diagnosis.findings for r in f.ranks if r != f.rank)
     ranks = Counter(processes[card.number].rank for card in cards)
     splits = {card.id: _mean_step(processes[card.number], card) for card in cards}
 
@@ -33,7 +34,8 @@ def ranks_panel(subject: Subject) -> Element | None:
         process = processes[card.number]
         origin = card.run.distinct_origin
         is_ambiguous = process.pid is None and origin is None and ranks[process.rank] > 1
-        return None if is_ambiguous else found[process.rank, process.pid, origin]
+        own = found[process.rank, process.pid, origin]
+        return None if is_ambiguous else own + shared[process.rank]
 
     def row(card: Card) -> list[object]:
         process, split = processes[card.number], splits[card.id]
