@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stepscope.log.errors import StepscopeError
-from stepscope.log.folders import create_run
 from stepscope.log.injection import injection_variables
 from stepscope.log.options import FAIL_ON_STATUS, RUN_VARIABLE, Options, as_variables
+from stepscope.log.sharing import Seat, join_run
 from stepscope.record import core, session
 
 
@@ -21,6 +21,7 @@ class _Started:
     """A recording that `start` began, as opposed to one that a launcher did."""
 
     run: Path
+    seat: Seat
     pid: int
     former_variables: dict[str, str | None]
 
@@ -55,10 +56,11 @@ def start(
     given = {"ops": ops, "profile": profile, "overflow": overflow}
     options = Options.read(os.environ, output=output and os.fspath(output), **given)
     core.load()  # before the folder is made, so that a failed build leaves none behind
-    run = create_run(options.output, sys.orig_argv)
+    seat = join_run(options.output, sys.orig_argv)
+    run = seat.run
     variables = {**as_variables(given), **injection_variables(run, os.environ)}
     former = {name: os.environ.get(name) for name in variables}
-    _started = _Started(run.absolute(), os.getpid(), former)
+    _started = _Started(run.absolute(), seat, os.getpid(), former)
     os.environ.update(variables)
     session.begin(run, options)
     atexit.register(stop)
@@ -88,7 +90,10 @@ def stop() -> Path | None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    if call_command("finish", str(started.run)) == FAIL_ON_STATUS:
+    is_last, _ = started.seat.leave(None)
+    if not is_last:
+        print(started.seat.farewell(), file=sys.stderr)
+    elif call_command("finish", str(started.run)) == FAIL_ON_STATUS:
         running.core.fail_at_exit(FAIL_ON_STATUS)
     return started.run
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import gc
 import os
 from pathlib import Path
@@ -13,6 +14,7 @@ import click
 from stepscope.log.options import FAIL_ON_STATUS, read_option
 
 if TYPE_CHECKING:
+    from stepscope.store.mapping import Map
     from stepscope.store.run import Run
 
 fail_on_option = click.option(
@@ -23,6 +25,21 @@ analysis_option = click.option(
     metavar="owners,waste",
     help="Show who owns the peak in full, or all waste and not only what matters.",
 )
+ray_option = click.option(
+    "--ray", metavar="ADDRESS", help="Read the ranks on this Ray cluster: HOST:PORT, or auto."
+)
+
+
+@functools.cache
+def rank_workers(ray: str | None) -> Map:
+    """One pool serves all of a command's stages."""
+    _start_lightly()
+    from stepscope.launch.ray_workers import RayPool
+    from stepscope.launch.workers import LocalPool
+
+    pool = LocalPool() if ray is None else RayPool(ray)
+    atexit.register(pool.close)
+    return pool
 
 
 def _start_lightly() -> None:
@@ -32,13 +49,19 @@ def _start_lightly() -> None:
     atexit.register(gc.freeze)  # spares the collections at exit
 
 
-def open_path(path: str) -> Run:
+def open_path(path: str, ray: str | None = None, *, shows_notes: bool = False) -> Run:
+    """Says which ranks are left out, unless the caller shows the run's notes itself."""
     _start_lightly()
     from stepscope.importers.opening import open_any
     from stepscope.report.progress import import_progress
+    from stepscope.store.mapping import LEFT_OUT
 
     with import_progress() as progress:
-        return open_any(path, progress)
+        run = open_any(path, progress, rank_workers(ray))
+    for note in [] if shows_notes else run.manifest.notes:
+        if note.startswith(LEFT_OUT):
+            click.echo(f"note: {note}", err=True)
+    return run
 
 
 def show_findings(
@@ -49,6 +72,7 @@ def show_findings(
     as_json: bool = False,
     html: str | None = None,
     stderr: bool = False,
+    ray: str | None = None,
 ) -> int:
     """Print the report and return the exit status that it calls for."""
     kinds = read_option("fail_on", fail_on, os.environ) or ()
@@ -61,8 +85,8 @@ def show_findings(
         from stepscope.viewer import html_report
 
         html_report.check_target(Path(html))  # first, so that a bad name costs no long import
-    run = open_path(path)
-    diagnosis = diagnose(run, asked)
+    run = open_path(path, ray, shows_notes=True)
+    diagnosis = diagnose(run, asked, rank_workers(ray))
     if html is not None:
         html_report.write_report(Path(html), path, run, diagnosis)
         click.echo(f"Wrote {html}", err=True)

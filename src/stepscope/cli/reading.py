@@ -7,7 +7,13 @@ from pathlib import Path
 
 import click
 
-from stepscope.cli.common import analysis_option, fail_on_option, open_path, show_findings
+from stepscope.cli.common import (
+    analysis_option,
+    fail_on_option,
+    open_path,
+    ray_option,
+    show_findings,
+)
 from stepscope.log.errors import StepscopeError
 from stepscope.log.options import split_list
 
@@ -18,11 +24,17 @@ from stepscope.log.options import split_list
 @click.option("--html", metavar="FILE", help="Also write the summary and its charts as one file.")
 @analysis_option
 @fail_on_option
+@ray_option
 def report(
-    path: str, as_json: bool, html: str | None, analysis: str | None, fail_on: str | None
+    path: str,
+    as_json: bool,
+    html: str | None,
+    analysis: str | None,
+    fail_on: str | None,
+    ray: str | None,
 ) -> None:
     """Print the findings of a run, a profile, a trace or a memory snapshot."""
-    sys.exit(show_findings(path, fail_on, analysis, as_json=as_json, html=html))
+    sys.exit(show_findings(path, fail_on, analysis, as_json=as_json, html=html, ray=ray))
 
 
 @click.command()

@@ -12,10 +12,11 @@ from pathlib import Path
 
 import click
 
-from stepscope.cli.common import analysis_option, fail_on_option, show_findings
+from stepscope.cli.common import analysis_option, fail_on_option, rank_workers, show_findings
 from stepscope.log.errors import StepscopeError
 from stepscope.log.folders import create_run
 from stepscope.log.options import Options, as_variables
+from stepscope.log.sharing import Seat, join_run
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -50,7 +51,7 @@ def run(job: tuple[str, ...], **given: str | None) -> None:
 
     options = Options.read(os.environ, **given)
     command = job_command(job)
-    _record(command, create_run(options.output, command), given)
+    _record(command, join_run(options.output, command), given)
 
 
 @click.command()
@@ -62,7 +63,7 @@ def demo(output: str | None) -> None:
     folder = create_run(Options.read(os.environ, output=output).output, ["stepscope", "demo"])
     script = shutil.copyfile(Path(__file__).with_name("demo_job.py.txt"), folder / "train.py")
     click.echo(f"$ stepscope run {script}", err=True)
-    _record([sys.executable, str(script)], folder, {})
+    _record([sys.executable, str(script)], Seat(folder), {})
 
 
 @click.command(hidden=True)
@@ -74,12 +75,16 @@ def finish(folder: str) -> None:
     sys.exit(_finish(Path(folder), None, {}))
 
 
-def _record(command: Sequence[str], folder: Path, given: dict[str, str | None]) -> None:
+def _record(command: Sequence[str], seat: Seat, given: dict[str, str | None]) -> None:
     from stepscope.launch.job import exit_like, run_job
 
+    folder = seat.run
     status = run_job(command, folder, as_variables(given))
+    is_last, whole_status = seat.leave(status)
+    if not is_last:
+        click.echo(seat.farewell(), err=True)
     try:
-        verdict = _finish(folder, status, given)
+        verdict = _finish(folder, whole_status, given) if is_last else 0
     except Exception as error:  # the job's own status matters more than our report
         click.echo(f"stepscope: no report: {error}", err=True)
         verdict = 2 if Options.read(os.environ, **given).fail_on else 0
@@ -91,9 +96,9 @@ def _finish(folder: Path, status: int | None, given: dict[str, str | None]) -> i
     from stepscope.store.fold import finish_run
 
     try:
-        finish_run(folder, status)
+        finish_run(folder, status, rank_workers(None))
         attach_to_run(folder)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
-        click.echo(f"stepscope: {folder} keeps its logs, as tables do not fit: {cause}", err=True)
+        click.echo(f"stepscope: {folder} keeps its logs, as folding them failed: {cause}", err=True)
     return show_findings(str(folder), given.get("fail_on"), given.get("analysis"), stderr=True)

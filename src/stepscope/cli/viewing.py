@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from stepscope.cli.common import open_path
+from stepscope.cli.common import open_path, rank_workers, ray_option
 
 
 @click.command()
@@ -23,7 +23,10 @@ from stepscope.cli.common import open_path
     help="Listen here. Any address but loopback gets a token.  [127.0.0.1]",
 )
 @click.option("--no-browser", is_flag=True, help="Only print the address.")
-def view(path: str, baseline: str | None, port: int | None, host: str, no_browser: bool) -> None:
+@ray_option
+def view(
+    path: str, baseline: str | None, port: int | None, host: str, no_browser: bool, ray: str | None
+) -> None:
     """Show a run, a profile, a trace or a memory snapshot in the browser."""
     import threading
     import webbrowser
@@ -32,7 +35,9 @@ def view(path: str, baseline: str | None, port: int | None, host: str, no_browse
     from stepscope.viewer.server import Listener
 
     listener = Listener(host, port)  # first, so that a busy port does not cost a long import
-    app = create_app(path, baseline, open_path, listener.token)
+    app = create_app(
+        path, baseline, lambda one: open_path(one, ray), listener.token, rank_workers(ray)
+    )
     click.echo(listener.url)
     if "SSH_CONNECTION" in os.environ and not listener.token:
         tunnel = f"ssh -L {listener.port}:{listener.host}:{listener.port} SERVER"

@@ -5,20 +5,22 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import importlib
+import itertools
 import os
 import shutil
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
-from stepscope.importers.sources import Candidate, Importer, Source
+from stepscope.importers.sources import Advance, Candidate, Importer, Source
 from stepscope.log.errors import StepscopeError
 from stepscope.log.folders import MANIFEST, cache_folder
-from stepscope.store.manifest import Manifest, Process, is_run, write_manifest
-from stepscope.store.run import Run, open_run
+from stepscope.store.manifest import Manifest, Process, is_run, read_manifest, write_manifest
+from stepscope.store.mapping import Failure, Map, in_turn, left_out
+from stepscope.store.run import Run, damage_of, open_run
 
 # Modules of this package, in the order in which they may claim files.
 IMPORTERS: tuple[str, ...] = (
@@ -32,27 +34,32 @@ IMPORTERS: tuple[str, ...] = (
 
 _MOST_FILES = 200_000
 _UNUSED_SECONDS = 30 * 24 * 3600
+_SECONDS_A_SOURCE, _BYTES_A_SECOND = 0.05, 50e6  # only to judge whether workers would pay
+_TRY_AGAIN = "try-again"  # in an import that lacks a rank through no fault of its files
 
 # Takes the bytes read so far, and their total.
 Progress = Callable[[int, int], None]
 
 
-def open_any(path: str | os.PathLike[str], progress: Progress | None = None) -> Run:
+def open_any(
+    path: str | os.PathLike[str], progress: Progress | None = None, map_ranks: Map = in_turn
+) -> Run:
     root = Path(path)
     if not root.exists():
         raise StepscopeError(f"there is no {root}. Check the path.")
     if root.name == MANIFEST and is_run(root.parent):
         root = root.parent
     if is_run(root):
-        return open_run(root)
+        return open_run(root, map_ranks)
     files = _files_under(root)
     cached = cache_folder("imports") / _cache_key(root, files)
-    if is_run(cached):
+    if is_run(cached) and not (cached / _TRY_AGAIN).exists():
         with contextlib.suppress(StepscopeError):  # a cleaner may have taken some of it
             os.utime(cached)
-            return open_run(cached)
+            if not any(damage_of(cached, one) for one in read_manifest(cached).processes):
+                return open_run(cached)
     try:
-        _import(root, files, cached, progress or (lambda done, total: None))
+        _import(root, files, cached, progress or (lambda done, total: None), map_ranks)
     except OSError as error:
         raise StepscopeError(
             f"cannot import {root}: {error}. If the disk is full, set STEPSCOPE_CACHE to another."
@@ -108,11 +115,33 @@ def find_sources(files: list[Path]) -> list[tuple[Importer, Source]]:
     return found
 
 
-def _import(root: Path, files: list[Path], target: Path, progress: Progress) -> None:
+@dataclass(frozen=True)
+class _Load:
+    """The import of one source, perhaps by a worker."""
+
+    importer: str
+    source: Source
+    folder: Path
+    advance: Advance = lambda size: None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Load, (self.importer, self.source, self.folder)  # a worker shows no progress
+
+    def run(self) -> list[Process]:
+        shutil.rmtree(self.folder, ignore_errors=True)  # Ray tries again after a worker's death
+        self.folder.mkdir(parents=True)
+        importer = cast(Importer, importlib.import_module(self.importer))
+        return importer.load(self.source, self.folder, self.advance)
+
+
+def _import(
+    root: Path, files: list[Path], target: Path, progress: Progress, map_ranks: Map
+) -> None:
     sources = find_sources(files)
     if not sources:
         raise StepscopeError(_why_unreadable(root))
-    total = sum(file.stat().st_size for _, source in sources for file in source.files)
+    sizes = [sum(file.stat().st_size for file in source.files) for _, source in sources]
+    total = sum(sizes)
     done = 0
 
     def advance(size: int) -> None:
@@ -123,23 +152,30 @@ def _import(root: Path, files: list[Path], target: Path, progress: Progress) -> 
     _forget_unused(target.parent)
     opened = root if root.is_dir() else root.parent
     manifest = Manifest(finished=True)
-    failures: list[StepscopeError] = []
+    failures: list[tuple[str, Failure]] = []
     # Built aside and then renamed, so that an interrupted import leaves nothing that looks whole.
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         draft = Path(scratch, "run")
-        for number, (importer, source) in enumerate(sources):
-            folder = draft / str(number)
-            folder.mkdir(parents=True)
-            try:
-                loaded = importer.load(replace(source, opened=opened), folder, advance)
-            except StepscopeError as error:
-                failures.append(error)
-                shutil.rmtree(folder)
-                continue
-            manifest.processes += [_adopt(process, folder, source, root) for process in loaded]
-        if failures and not manifest.processes:
-            raise failures[0]
-        manifest.notes = [f"Left out: {error}" for error in failures]
+        loads = [
+            _Load(importer.__name__, replace(source, opened=opened), draft / str(number), advance)
+            for number, (importer, source) in enumerate(sources)
+        ]
+        results = map_ranks(
+            _Load.run,
+            loads,
+            seconds=len(loads) * _SECONDS_A_SOURCE + total / _BYTES_A_SECOND,
+            paths=[root, *sources[-1][1].files[:1]],
+        )
+        for load, loaded, end in zip(loads, results, itertools.accumulate(sizes), strict=True):
+            advance(end - done)
+            if isinstance(loaded, Failure):
+                failures.append((load.source.root.name, loaded))
+                shutil.rmtree(load.folder, ignore_errors=True)
+            else:
+                manifest.processes += [_adopt(p, load.folder, load.source, root) for p in loaded]
+        manifest.notes = left_out(failures, of_all=not manifest.processes)
+        if not all(failure.is_lasting for _, failure in failures):
+            (draft / _TRY_AGAIN).touch()
         manifest.processes.sort(key=lambda process: (process.rank, process.start_ns or 0))
         write_manifest(draft, manifest)
         shutil.rmtree(target, ignore_errors=True)

@@ -53,6 +53,8 @@ class Source:
 class Importer(Protocol):
     """A module with these members. List it in `opening.IMPORTERS`."""
 
+    __name__: str
+
     def find(self, candidates: Sequence[Candidate]) -> list[Source]:
         """Claim files by their content. Later importers are not offered them."""
 

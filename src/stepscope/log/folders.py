@@ -61,20 +61,24 @@ def create_run(output: str | None, command: Sequence[str]) -> Path:
     """Claim a folder for a new run and write the manifest of an unfinished one."""
     try:
         folder = _claim(Path(output)) if output else _claim_numbered(Path(DEFAULT_PARENT))
-        manifest = {
-            "format": FORMAT_NAME,
-            "version": FORMAT_VERSION,
-            "command": list(command),
-            "cwd": os.getcwd(),
-            "started_ns": time.time_ns(),
-        }
-        (folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
+        write_first_manifest(folder, command)
     except OSError as error:
         raise StepscopeError(
             f"cannot create the run in {output or DEFAULT_PARENT}: {error.strerror}. "
             "Choose another folder with -o (STEPSCOPE_OUTPUT)."
         ) from None
     return folder
+
+
+def write_first_manifest(folder: Path, command: Sequence[str]) -> None:
+    manifest = {
+        "format": FORMAT_NAME,
+        "version": FORMAT_VERSION,
+        "command": list(command),
+        "cwd": os.getcwd(),
+        "started_ns": time.time_ns(),
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
 
 
 def _claim(folder: Path) -> Path:

@@ -11,7 +11,8 @@ from stepscope.record import core
 
 
 def from_environment() -> int | None:
-    texts = [os.environ.get(name, "") for name in ("RANK", "OMPI_COMM_WORLD_RANK", "RANK_ID")]
+    names = "RANK", "OMPI_COMM_WORLD_RANK", "RANK_ID", "SLURM_PROCID"
+    texts = [os.environ.get(name, "") for name in names]
     return next((int(text) for text in texts if text.isdecimal()), None)
 
 

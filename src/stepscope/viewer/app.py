@@ -17,6 +17,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from stepscope.log.errors import StepscopeError
+from stepscope.store.mapping import Map, in_turn
 from stepscope.store.run import Run
 from stepscope.viewer import cards, overview
 from stepscope.viewer.guard import Guard
@@ -43,14 +44,18 @@ _JSON = msgspec.json.Encoder(enc_hook=_plain, decimal_format="number")
 
 
 def create_app(
-    path: str, baseline: str | None, open_path: Callable[[str], Run], token: str | None
+    path: str,
+    baseline: str | None,
+    open_path: Callable[[str], Run],
+    token: str | None,
+    map_ranks: Map = in_turn,
 ) -> Starlette:
-    opened = Opened(path, open_path(path))
+    opened = Opened(path, open_path(path), map_ranks=map_ranks)
     if not opened.cards():
         raise StepscopeError(
             f"{path} holds no process, so there is nothing to show. `stepscope report` says why."
         )
-    other = Opened(baseline, open_path(baseline), prefix="b") if baseline else None
+    other = Opened(baseline, open_path(baseline), "b", map_ranks) if baseline else None
 
     def data(request: Request) -> Response:
         if not (handler := _ROUTES.get(request.path_params["name"])):
@@ -64,7 +69,7 @@ def create_app(
     def refresh(request: Request) -> Response:
         nonlocal opened
         if not opened.run.manifest.finished:
-            opened = Opened(path, open_path(path))
+            opened = Opened(path, open_path(path), map_ranks=map_ranks)
         return JSONResponse({})
 
     def refuse(request: Request, error: Exception) -> Response:

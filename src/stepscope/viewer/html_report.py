@@ -71,7 +71,7 @@ def _render(opened: Opened, diagnosis: Diagnosis) -> str:
         peak = process.peak_bytes.get(card.device or "", 0)
         return card.device not in ("cpu", None), not process.is_worker, peak
 
-    if not (cards := opened.cards()):
+    if not (cards := [card for card in opened.cards() if card.number in diagnosis.by_number]):
         raise StepscopeError(f"{opened.path} holds no process. Leave out --html to see why.")
     subject = Subject(max(cards, key=weight), diagnosis, translator("en"), is_file=True)
     heading = h("h1", "stepscope ", h("span.muted.mono", opened.path))

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TypeVar
 
+import duckdb
+
 from stepscope.analysis.diagnosis import Diagnosis, diagnose
 from stepscope.log.errors import StepscopeError
+from stepscope.store.mapping import Map, in_turn
 from stepscope.store.run import Run
 from stepscope.viewer.cache import Cache
 
@@ -68,14 +72,15 @@ class Card:
 
 
 class Opened:
-    def __init__(self, path: str, run: Run, prefix: str = "") -> None:
+    def __init__(self, path: str, run: Run, prefix: str = "", map_ranks: Map = in_turn) -> None:
         self.path = path
         self.run = run
+        self._map_ranks = map_ranks
         self.cache = Cache()
         self._verdicts = Cache()  # apart, so that browsing many cards never drops them
         self._places = {
             f"{prefix}{number}-{device or 'host'}": (number, device)
-            for number, devices in _devices(run).items()
+            for number, devices in _readable_devices(run).items()
             for device in devices
         }
 
@@ -91,7 +96,21 @@ class Opened:
         return Card(self, name, *self._places[name])
 
     def diagnosis(self) -> Diagnosis:
-        return self._verdicts.get("diagnosis", lambda: diagnose(self.run))
+        return self._verdicts.get(
+            "diagnosis", lambda: diagnose(self.run, map_ranks=self._map_ranks)
+        )
+
+
+def _readable_devices(run: Run) -> dict[int, list[str | None]]:
+    """A process whose tables are damaged gets no card."""
+    try:
+        return _devices(run)
+    except (StepscopeError, duckdb.Error):
+        found = {}
+        for number in run.numbers:
+            with contextlib.suppress(StepscopeError, duckdb.Error):
+                found |= _devices(run.only(number))
+        return found
 
 
 def _devices(run: Run) -> dict[int, list[str | None]]:
