@@ -21,7 +21,7 @@ from stepscope.store.mapping import LEFT_OUT, Failure, Map, in_turn, left_out
 from stepscope.store.run import Part, Run
 from stepscope.store.schema import FRAMEWORK_POOL
 
-_SECONDS_A_PROCESS, _BYTES_A_SECOND = 0.06, 10e6  # only to judge whether workers would pay
+_SECONDS_A_PROCESS, _BYTES_A_SECOND = 0.15, 10e6  # only to judge whether workers would pay
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import textwrap
 
 from rich.console import Console
 
@@ -13,6 +14,7 @@ from stepscope.log.units import count_of, format_size
 from stepscope.report.console import print_line
 from stepscope.report.memory import print_owners, print_peak
 from stepscope.report.timing import print_timing
+from stepscope.store.mapping import LEFT_OUT
 
 _MOST_FINDINGS = 10
 _MOST_NOTES = 12
@@ -26,6 +28,8 @@ def print_report(console: Console, diagnosis: Diagnosis, path: str) -> None:
     if not diagnosis.findings and diagnosis.processes:
         print_line(console, "OK", "no findings", "bold green")
     for note in diagnosis.notes[:_MOST_NOTES]:
+        if note.startswith(f"{LEFT_OUT} too"):
+            note = textwrap.shorten(note, 240, placeholder=" ...; --json lists them all")
         print_line(console, "note", note, "yellow")
     if (more := len(diagnosis.notes) - _MOST_NOTES) > 0:
         print_line(console, "note", f"and {more} more; --json lists them all", "yellow")

@@ -17,7 +17,6 @@ R = TypeVar("R")
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _MOST_CAUSES = 3
-_MOST_NAMES = 8
 LEFT_OUT = "Left out"
 
 
@@ -72,6 +71,5 @@ def left_out(failures: Sequence[tuple[str, Failure]], *, of_all: bool) -> list[s
         raise StepscopeError(texts[0] + others)
     notes = [f"{LEFT_OUT}: {text}" for text in texts[:_MOST_CAUSES]]
     if rest := [name for name, _ in failures[_MOST_CAUSES:]]:
-        more = f" and {len(rest) - _MOST_NAMES} more" if rest[_MOST_NAMES:] else ""
-        notes.append(f"{LEFT_OUT} too, as unreadable: {', '.join(rest[:_MOST_NAMES])}{more}.")
+        notes.append(f"{LEFT_OUT} too, as unreadable: {', '.join(rest)}.")
     return notes

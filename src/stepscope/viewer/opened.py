@@ -106,7 +106,7 @@ def _readable_devices(run: Run) -> dict[int, list[str | None]]:
     try:
         return _devices(run)
     except (StepscopeError, duckdb.Error):
-        found = {}
+        found: dict[int, list[str | None]] = {}
         for number in run.numbers:
             with contextlib.suppress(StepscopeError, duckdb.Error):
                 found |= _devices(run.only(number))
