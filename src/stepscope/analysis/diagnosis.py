@@ -6,7 +6,9 @@ import functools
 import signal
 from dataclasses import dataclass, replace
 
+from stepscope.analysis.crashes import Crash, crash_notes, find_crash, in_order, order_of_deaths
 from stepscope.analysis.findings import Finding, Verdict
+from stepscope.analysis.hangs import find_hang
 from stepscope.analysis.leaks.verdict import find_leaks
 from stepscope.analysis.memory.corruption import find_corruption
 from stepscope.analysis.memory.oom import find_oom
@@ -37,6 +39,7 @@ class ProcessSummary:
     timing: Timing | None
     peaks: list[Peak]
     snapshots: list[Snapshot]
+    crash: Crash | None = None
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,11 @@ def diagnose(run: Run, asked: frozenset[str] = frozenset(), map_ranks: Map = in_
         else:
             reduced[number] = result
     verdict = Verdict(notes=[*run.manifest.notes, *left_out(failures, of_all=not reduced)])
+    crashes = {n: one.summary.crash for n, one in reduced.items() if one.summary.crash}
+    crashes = in_order(crashes, run.manifest.processes)
+    verdict.notes += order_of_deaths(run.manifest.processes) + crash_notes([*crashes.values()])
     verdict.notes += _how_it_ended(run.manifest)
+    verdict.extend(find_hang(run.manifest.stalls))
     verdict.extend(_merge(list(reduced.values())))
     findings = [
         one if one.ranks or one.rank is None else replace(one, ranks=(one.rank,))
@@ -91,7 +98,7 @@ def diagnose(run: Run, asked: frozenset[str] = frozenset(), map_ranks: Map = in_
     findings.sort(
         key=lambda f: (FINDING_KINDS.index(f.kind), -(f.saving_bytes or 0), -(f.bytes or 0))
     )
-    summaries = {number: one.summary for number, one in reduced.items()}
+    summaries = {n: replace(one.summary, crash=crashes.get(n)) for n, one in reduced.items()}
     return Diagnosis(summaries, findings, list(dict.fromkeys(verdict.notes)), asked)
 
 
@@ -157,6 +164,7 @@ def _summarise(run: Run, timing: Timing | None) -> ProcessSummary:
         timing=timing,
         peaks=find_peaks(run),
         snapshots=find_snapshots(run),
+        crash=find_crash(run),
     )
 
 

@@ -9,11 +9,12 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from stepscope.api import watchdog
 from stepscope.log.errors import StepscopeError
 from stepscope.log.injection import injection_variables
 from stepscope.log.options import FAIL_ON_STATUS, RUN_VARIABLE, Options, as_variables
 from stepscope.log.sharing import Seat, join_run
-from stepscope.record import core, session
+from stepscope.record import core, last_words, session
 
 
 @dataclass
@@ -24,6 +25,7 @@ class _Started:
     seat: Seat
     pid: int
     former_variables: dict[str, str | None]
+    watchdog: subprocess.Popen[bytes] | None = None
 
 
 _started: _Started | None = None
@@ -61,6 +63,8 @@ def start(
     variables = {**as_variables(given), **injection_variables(run, os.environ)}
     former = {name: os.environ.get(name) for name in variables}
     _started = _Started(run.absolute(), seat, os.getpid(), former)
+    if options.hang_timeout:
+        _started.watchdog = watchdog.begin(_started.run, options.hang_timeout)
     os.environ.update(variables)
     session.begin(run, options)
     atexit.register(stop)
@@ -84,7 +88,10 @@ def stop() -> Path | None:
         return running.run if running else None
     started, _started = _started, None
     atexit.unregister(stop)
+    if started.watchdog:
+        watchdog.end(started.watchdog)
     session.end()
+    last_words.end()
     for name, value in started.former_variables.items():
         if value is None:
             os.environ.pop(name, None)

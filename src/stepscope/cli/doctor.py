@@ -45,7 +45,7 @@ def doctor() -> None:
     console = make_console()
     styles = {"ok": "green", "info": "dim", "warn": "yellow", "fail": "bold red"}
     failed = False
-    for checks in (_check_recorder(), _check_variables()):
+    for checks in (_check_recorder(), _check_py_spy(), _check_variables()):
         for level, subject, text in checks:
             print_line(console, level, f"{subject:<27}{text}", styles[level])
             failed |= level == "fail"
@@ -84,6 +84,15 @@ def _check_recorder() -> Iterator[Check]:
     for line in devices.describe() or ["no accelerator; CPU memory is recorded"]:
         unusable = "cannot be used" in line or "not recorded" in line
         yield "warn" if unusable else "ok", "devices", line
+
+
+def _check_py_spy() -> Iterator[Check]:
+    from stepscope.launch.spying import find_py_spy, why_blind
+
+    if problem := why_blind():
+        yield "warn", "py-spy", f"{problem}. Only recorded jobs give stacks, without native frames."
+    else:
+        yield "ok", "py-spy", str(find_py_spy())
 
 
 def _check_variables() -> Iterator[Check]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import click
 
 import stepscope
-from stepscope.cli import doctor, profiling, reading, recording, replaying, viewing
+from stepscope.cli import doctor, profiling, reading, recording, replaying, stacks, viewing
 from stepscope.log.errors import StepscopeError
 
 USAGE_STATUS = 2
@@ -35,6 +35,8 @@ for _command in (
     viewing.view,
     reading.query,
     replaying.replay,
+    stacks.stacks,
+    stacks.watch,
     doctor.doctor,
 ):
     cli.add_command(_command)

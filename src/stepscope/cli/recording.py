@@ -13,6 +13,7 @@ from pathlib import Path
 import click
 
 from stepscope.cli.common import analysis_option, fail_on_option, rank_workers, show_findings
+from stepscope.cli.stacks import make_watchdog
 from stepscope.log.errors import StepscopeError
 from stepscope.log.folders import create_run
 from stepscope.log.options import Options, as_variables
@@ -30,6 +31,9 @@ from stepscope.log.sharing import Seat, join_run
     "--overflow", flag_value="1", default=None, help="Find the first NaN or Inf that does harm."
 )
 @click.option("--profile", metavar="STEPS", help="Time these steps, such as 4-8, and say why slow.")
+@click.option(
+    "--hang-timeout", metavar="SECONDS", help="Report a hang after this long without progress."
+)
 @click.option("--max-size", metavar="SIZE", help="Drop the oldest detail beyond this.  [2GiB]")
 @click.option("--memory-limit", metavar="SIZE", help="Raise an out-of-memory error beyond this.")
 @click.option("--c-stack", metavar="DEPTH", help="Also record this many C frames per allocation.")
@@ -79,7 +83,9 @@ def _record(command: Sequence[str], seat: Seat, given: dict[str, str | None]) ->
     from stepscope.launch.job import exit_like, run_job
 
     folder = seat.run
-    status = run_job(command, folder, as_variables(given))
+    timeout = Options.read(os.environ, **given).hang_timeout
+    watchdog = make_watchdog(folder, os.getpid(), timeout) if timeout else None
+    status = run_job(command, folder, as_variables(given), watchdog)
     is_last, whole_status = seat.leave(status)
     if not is_last:
         click.echo(seat.farewell(), err=True)

@@ -10,9 +10,14 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from stepscope.log import lives
 from stepscope.log.errors import StepscopeError
 from stepscope.log.injection import injection_variables
+
+if TYPE_CHECKING:
+    from stepscope.launch.watchdog import Watchdog
 
 _FORWARDED = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
@@ -39,20 +44,36 @@ def _job_python() -> str:
     return shutil.which("python") or shutil.which("python3") or sys.executable
 
 
-def run_job(command: Sequence[str], run: Path, variables: Mapping[str, str]) -> int:
+def run_job(
+    command: Sequence[str],
+    run: Path,
+    variables: Mapping[str, str],
+    watchdog: Watchdog | None = None,
+) -> int:
     """Returns the exit status, or the negated signal that ended the job."""
     environment = {**os.environ, **variables, **injection_variables(run, os.environ)}
     try:
         job = subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
         raise StepscopeError(f"cannot start {command[0]}: {error.strerror}.") from None
-    with _forwarding_signals(job):
-        return job.wait()
+    with _forwarding_signals(job, watchdog):
+        while watchdog and job.poll() is None:
+            try:
+                job.wait(watchdog.interval)
+            except subprocess.TimeoutExpired:
+                watchdog.check()
+        status = job.wait()
+    lives.tell(run, "reaped", job.pid, status=status, oom_kills=lives.oom_kills())
+    if watchdog:
+        watchdog.conclude(succeeded=status == 0)
+    return status
 
 
 @contextlib.contextmanager
-def _forwarding_signals(job: subprocess.Popen[bytes]) -> Iterator[None]:
+def _forwarding_signals(job: subprocess.Popen[bytes], watchdog: Watchdog | None) -> Iterator[None]:
     def forward(number: int, frame: object) -> None:
+        if watchdog and number not in (signal.SIGUSR1, signal.SIGUSR2):
+            watchdog.interrupted = True
         # A terminal sends Ctrl-C and Ctrl-\ to the job itself; twice would cut its clean-up short.
         if not (number in (signal.SIGINT, signal.SIGQUIT) and _in_foreground()):
             job.send_signal(number)

@@ -87,6 +87,12 @@ def _parse_memory_limit(text: str) -> int:
     return size
 
 
+def _parse_seconds(text: str) -> float:
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)s?", text.strip()) or not float(text.strip("s ")):
+        raise StepscopeError(f"{text!r} is not a time. Give seconds above 0, such as 300.")
+    return float(text.strip("s "))
+
+
 def _parse_depth(text: str) -> int:
     if not text.strip().isdecimal() or int(text) > 1000:
         raise StepscopeError(f"{text!r} is not a depth. Give a number from 0 to 1000.")
@@ -127,6 +133,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "fail_on": _parse_kinds,
     "memory_limit": _parse_memory_limit,
     "c_stack": _parse_depth,
+    "hang_timeout": _parse_seconds,
     "analysis": _parse_analyses,
 }
 
@@ -161,6 +168,7 @@ class Options:
     fail_on: frozenset[str] = frozenset()
     memory_limit: int | None = None
     c_stack: int = 0
+    hang_timeout: float | None = None
     analysis: frozenset[str] = frozenset()
 
     @classmethod

@@ -16,7 +16,7 @@ from stepscope.log.folders import LOGS
 from stepscope.log.notes import Gap, Source
 from stepscope.log.options import DEFAULT_OPERATOR_EVENTS, DEFAULT_OPERATOR_STEPS, Options, Steps
 from stepscope.log.user_code import is_user_file
-from stepscope.record import core, devices, limits, ranks
+from stepscope.record import core, devices, last_words, limits, ranks
 from stepscope.record.profiling import Cycle
 from stepscope.record.profiling_window import Window
 from stepscope.record.roles import Roles
@@ -221,6 +221,8 @@ def begin(
     run: Path, options: Options, *, for_cycle: bool = False, device_memory: bool = True
 ) -> Session:
     global _current
+    if not for_cycle:
+        last_words.begin(run)
     session = Session(run, options, for_cycle=for_cycle)
     session.start(device_memory=device_memory)
     _current = session
@@ -233,6 +235,7 @@ def end() -> None:
     session, _current = _current, None
     atexit.unregister(end)
     if session:
+        last_words.leave()
         session.stop()
 
 

@@ -16,16 +16,22 @@ from stepscope.report.memory import print_owners, print_peak
 from stepscope.report.timing import print_timing
 from stepscope.store.mapping import LEFT_OUT
 
+_MOST_CRASHES = 2
 _MOST_FINDINGS = 10
 _MOST_NOTES = 12
 
 
 def print_report(console: Console, diagnosis: Diagnosis, path: str) -> None:
+    crashes = [process.crash for process in diagnosis.processes if process.crash]
+    for crash in sorted(crashes, key=lambda crash: not crash.first)[:_MOST_CRASHES]:
+        print_line(console, "CRASH", crash.summary, "bold red")
+        for label, text in crash.details.items():
+            print_line(console, label, text, indent=2)
     for finding in diagnosis.findings[:_MOST_FINDINGS]:
         _print_finding(console, finding, diagnosis.has_ranks, path)
     if (more := len(diagnosis.findings) - _MOST_FINDINGS) > 0:
         print_line(console, "more", f"{count_of(more, 'smaller finding')}; --json lists them all")
-    if not diagnosis.findings and diagnosis.processes:
+    if not (diagnosis.findings or crashes) and diagnosis.processes:
         print_line(console, "OK", "no findings", "bold green")
     for note in diagnosis.notes[:_MOST_NOTES]:
         if note.startswith(f"{LEFT_OUT} too"):
@@ -43,6 +49,8 @@ def print_report(console: Console, diagnosis: Diagnosis, path: str) -> None:
 
 def _print_finding(console: Console, finding: Finding, with_rank: bool, path: str) -> None:
     rank = f"{name_ranks(finding.ranks)}: " if with_rank and finding.ranks else ""
+    if finding.kind == "hang":  # its summary names the ranks
+        rank = ""
     print_line(console, finding.kind.upper(), rank + finding.summary, "bold red")
     for label, text in finding.details.items():
         text = text.replace("stepscope replay PATH", f"stepscope replay {shlex.quote(path)}")

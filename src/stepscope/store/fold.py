@@ -17,6 +17,7 @@ from stepscope.log.memory_notes import NOTE_TABLES
 from stepscope.log.options import DEFAULT_OPERATOR_EVENTS
 from stepscope.log.overflow_notes import OVERFLOW_TABLES
 from stepscope.store.clocks import write_steps
+from stepscope.store.endings import note_endings
 from stepscope.store.fold_memory import MemoryFold
 from stepscope.store.fold_operators import OperatorFold
 from stepscope.store.fold_profile import NO_STEPS, write_profile_tables
@@ -91,6 +92,7 @@ def _fold_logs(
             notes += process.notes
     notes += left_out([(_name_of(log), why) for log, why in failed.items()], of_all=not processes)
     _find_workers(processes)
+    note_endings(run, manifest, processes)
     processes.sort(key=lambda process: (process.is_worker, process.rank, process.start_ns or 0))
     failures = {file.read_text(errors="replace") for file in (run / LOGS).glob("failure-*.txt")}
     notes += [f"A process was not recorded: {text}" for text in sorted(failures)]

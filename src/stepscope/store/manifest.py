@@ -9,6 +9,7 @@ import msgspec
 
 from stepscope.log.errors import StepscopeError
 from stepscope.log.folders import FORMAT_NAME, FORMAT_VERSION, MANIFEST
+from stepscope.store.incidents import Ending, Stall
 
 
 class Process(msgspec.Struct, kw_only=True):
@@ -29,6 +30,7 @@ class Process(msgspec.Struct, kw_only=True):
     start_ns: int | None = None
     end_ns: int | None = None
     ended_cleanly: bool = True
+    ending: Ending | None = None  # None if it ended well, or has not ended
     notes: list[str] = []
 
     @property
@@ -46,6 +48,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     exit_status: int | None = None  # negative for a signal
     finished: bool = False  # the logs have become tables
     processes: list[Process] = []
+    stalls: list[Stall] = []  # each has a file of its own, which is read when the run is opened
     notes: list[str] = []
 
 

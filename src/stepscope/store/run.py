@@ -15,6 +15,7 @@ import msgspec
 
 from stepscope.log.errors import StepscopeError
 from stepscope.log.folders import cache_folder
+from stepscope.store.incidents import read_stalls
 from stepscope.store.manifest import Manifest, Process, is_run, read_manifest
 from stepscope.store.mapping import Failure, Map, in_turn, left_out
 from stepscope.store.tables import Tables, Window
@@ -59,6 +60,7 @@ class Run(Tables):
             # One namesake is enough for `distinct_origin`.
             others = [p for origin, p in by_rank[process.rank].items() if origin != process.origin]
             manifest = msgspec.structs.replace(self.manifest, processes=[process, *others[:1]])
+            manifest.stalls = []
             parts.append(Part(self.folder.absolute(), manifest))
         return parts
 
@@ -103,6 +105,7 @@ def open_run(path: str | os.PathLike[str], map_ranks: Map = in_turn) -> Run:
             f"{folder} is not a stepscope run. Give the folder that `stepscope run` printed."
         )
     manifest = read_manifest(folder)
+    manifest.stalls = read_stalls(folder)
     if manifest.finished:
         return Run(folder, _without_damaged(folder, manifest))
 

@@ -16,6 +16,8 @@ def proofs_of(subject: Subject, finding: Finding) -> list[tuple[str, View]]:
     origin = finding.data.get("origin")
     if finding.kind == "overflow" and isinstance(origin, dict):
         return [(t("Origin", "源头"), view_of(card, "overflow", call=origin["call"]))]
+    if finding.kind == "hang":  # its proof is the stacks, which the finding itself shows
+        return [(t("Memory until then", "此前的内存"), view_of(card, "memory"))]
     span = _span(card, finding)
     if finding.kind == "leak":
         growth = t("Growth", "增长"), view_of(card, "memory", span)

@@ -1,0 +1,207 @@
+"""Groups the ranks of a stalled job by stack, and names the one that the others wait for."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from itertools import groupby
+
+import msgspec
+
+from stepscope.analysis.findings import Finding, Verdict
+from stepscope.analysis.hangs_stacks import (
+    activity_of,
+    collective_of,
+    find_ranks,
+    may_wait_for_others,
+    signature,
+    site_of,
+)
+from stepscope.log.units import count_of
+from stepscope.store.incidents import Call, Sighting, Stall
+
+_SHOWN_GROUPS = 6
+_SHOWN_NATIVE = 3
+Group = list[Sighting]
+
+
+def find_hang(stalls: list[Stall]) -> Verdict:
+    """Judges the latest stall of every launcher together: each saw the ranks of one node."""
+    verdict = Verdict()
+    if resumed := [stall.seconds for stall in stalls if stall.resumed]:
+        verdict.notes.append(
+            f"Progress stopped for up to {max(resumed):.0f} s and then resumed, so that was no "
+            "hang. A longer --hang-timeout keeps such pauses quiet."
+        )
+    standing = {s.watcher: s for s in sorted(stalls, key=lambda s: s.number) if not s.resumed}
+    processes = [process for stall in standing.values() for process in stall.processes]
+    # A node whose ranks have all finished is evidence for the others, and no hang by itself.
+    if any(process.state != "exited" for process in find_ranks(processes)):
+        seconds = max(stall.seconds for stall in standing.values())
+        verdict.findings.append(explain(processes, f"no progress for {seconds:.0f} s: "))
+        verdict.notes += blind_spots(processes)
+    return verdict
+
+
+def blind_spots(processes: list[Sighting]) -> list[str]:
+    notes = []
+    for process in processes:
+        if process.source == "faulthandler":
+            notes.append(
+                f"Stacks come from faulthandler, without native frames. py-spy: {process.problem}"
+            )
+        elif process.problem and process.source != "py-spy":
+            notes.append(f"Process {process.pid} gave no stack. py-spy: {process.problem}")
+    return list(dict.fromkeys(notes))
+
+
+def explain(processes: list[Sighting], preface: str = "") -> Finding:
+    ranks = find_ranks(processes)
+    groups = _grouped(ranks, signature)
+    culprits, waiting, why = _judge(ranks)
+    world = max(process.world_size or 0 for process in ranks)
+    unseen = sorted({*range(world)} - {process.rank or 0 for process in ranks})
+    culprit = culprits[0] if culprits else None
+    shown = culprit or waiting[0]
+    site = site_of(shown.stack)
+    rank = (shown.rank or 0) if len(ranks) == 1 else shown.rank
+    awaited = (collective_of(waiting[0]) or "a collective") if waiting else None
+    if culprit and waiting:
+        summary = (
+            f"{_names(culprits)} did not arrive at {awaited} ({site_of(waiting[0].stack).place}), "
+            f"and {'is' if len(culprits) == 1 else 'are'} {activity_of(culprit)}"
+        )
+    elif culprit:
+        who = _names(culprits) if len(ranks) > 1 or world > 1 else "the process"
+        summary = f"{who} {'is' if len(culprits) == 1 else 'are'} {activity_of(culprit)}"
+    else:
+        summary = f"{_names(waiting)} {'is' if len(waiting) == 1 else 'are'} in {awaited}"
+        rank = unseen[0] if len(unseen) == 1 else None
+        why = "" if unseen else "all ranks are in the same call: suspect its arguments, or the link"
+    details = {"at": f"{site}{'   (its last recorded line)' if shown.source == 'log' else ''}"}
+    if why:
+        details["why"] = why
+    if unseen:
+        details["gone"] = f"{_ranges(unseen)}: exited, not started, or on another node"
+    lines = [line for group in groups[:_SHOWN_GROUPS] for line in _describe(group)]
+    if len(groups) > _SHOWN_GROUPS:
+        lines.append(f"and {count_of(len(groups) - _SHOWN_GROUPS, 'more group')}; see --json")
+    details["ranks"] = "\n".join(lines)
+    if helpers := _helpers_of(shown, processes, ranks):
+        details["with"] = "\n".join(helpers[:_SHOWN_GROUPS])
+    target = shown if shown.state != "exited" else next(iter(waiting), shown)
+    where = f"   # on {target.host}" if len({p.host for p in processes}) > 1 else ""
+    details["debug"] = f"gdb -p {target.pid}{where}\nmadbg attach {target.pid}{where}"
+    located = culprit is not None or rank is None
+    return Finding(
+        kind="hang",
+        summary=preface + summary,
+        rank=rank,
+        pid=culprit.pid if culprit else None,
+        file=site.file if located else None,
+        line=site.line if located else None,
+        steps=None if shown.step is None else (shown.step + 1, shown.step + 1),
+        details=details,
+        data={
+            "collective": awaited,
+            "absent_ranks": [process.rank for process in culprits],
+            "unseen_ranks": unseen,
+            "groups": [_group_data(group) for group in groups],
+        },
+    )
+
+
+def _grouped(processes: Iterable[Sighting], key: Callable[[Sighting], Hashable]) -> list[Group]:
+    groups = defaultdict(list)
+    for process in processes:
+        groups[key(process)].append(process)
+    return sorted(groups.values(), key=len)
+
+
+def _place(process: Sighting) -> tuple[Call, ...]:
+    return tuple(call for call in reversed(process.stack) if call.line is not None)
+
+
+def _judge(ranks: Group) -> tuple[Group, Group, str]:
+    """Those that did not arrive, those that wait for them, and the reason if it is not plain."""
+    waiting = [p for p in ranks if collective_of(p) or (len(ranks) > 1 and may_wait_for_others(p))]
+    places = _grouped(waiting, lambda process: (_place(process), process.step))
+    absent = _grouped((process for process in ranks if process not in waiting), _place)
+    if absent:
+        # A rank that has finished is to blame only if nothing that still runs is.
+        absent.sort(key=lambda group: (group[0].state == "exited", not group[0].source))
+        return absent[0], places[-1] if places else [], ""
+    if len(places) == 1:
+        return [], waiting, ""
+    if len(places[-1]) > len(places[0]):
+        return places[0], places[-1], "most ranks are in another collective; it may have skipped it"
+    first, second = places[0], places[-1]
+    lead, rival = _lead(first[0], second[0]), _lead(second[0], first[0])
+    ahead, behind = (first, second) if lead > rival else (second, first)
+    sign = "it has taken more steps" if lead[0] != rival[0] else "its line suggests it is ahead"
+    return ahead, behind, f"the ranks are in different collectives, with no majority; {sign}"
+
+
+def _lead(process: Sighting, other: Sighting) -> tuple[int, int, bool, int]:
+    """Larger for the rank that went past the other's call. A nested call is easier to skip."""
+    pairs = zip(_place(process), _place(other), strict=False)
+    fork = next((mine for mine, theirs in pairs if mine != theirs), Call("", 0, ""))
+    code = fork.code or ""
+    closing = collective_of(process) in ("barrier", "destroy_process_group")
+    return process.step or 0, len(code.lstrip()) - len(code), closing, fork.line or 0
+
+
+def _ranges(ranks: list[int]) -> str:
+    runs = [[r for _, r in run] for _, run in groupby(enumerate(ranks), lambda x: x[1] - x[0])]
+    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"rank{'s' if len(ranks) > 1 else ''} {text}"
+
+
+def _names(group: Group) -> str:
+    if any(process.rank is None for process in group):
+        return "process " + ", ".join(str(process.pid) for process in group)
+    return _ranges(sorted({process.rank or 0 for process in group}))
+
+
+def _describe(group: Group) -> list[str]:
+    stack = group[0].stack
+    native = [c for c in stack if c.line is None and not c.function.startswith("0x")]
+    python = [c for c in stack if c.line is not None]
+    shown = native[:_SHOWN_NATIVE] + [c for i, c in enumerate(python) if c.is_user or not i][:6]
+    return [
+        f"{_names(group)}: {activity_of(group[0])}",
+        *(f"  {c.function[:80]} ({c.file}{f':{c.line}' if c.line else ''})" for c in shown),
+    ]
+
+
+def _helpers_of(process: Sighting, processes: list[Sighting], ranks: Group) -> list[str]:
+    """Its other threads and its workers, where they are in the user's code."""
+    family = process.host, process.pid
+    workers = [p for p in processes if (p.host, p.parent_pid) == family and p not in ranks]
+    lines = [
+        f"worker {worker.pid}, {activity_of(worker)}: {site_of(worker.stack)}"
+        for worker in workers
+        if _in_own_code(worker.stack)
+    ]
+    lines += [f"a thread: {site_of(stack)}" for stack in process.threads if _in_own_code(stack)]
+    return list(dict.fromkeys(lines))
+
+
+def _in_own_code(stack: list[Call]) -> bool:
+    """A fork's stack goes on into its parent's, which says nothing about the fork."""
+    forks = (i for i, call in enumerate(stack) if call.file.endswith("multiprocessing/process.py"))
+    return any(call.is_user for call in stack[: next(forks, None)])
+
+
+def _group_data(group: Group) -> dict[str, object]:
+    site = site_of(group[0].stack)
+    return {
+        "ranks": [process.rank for process in group],
+        "pids": [process.pid for process in group],
+        "hosts": [process.host for process in group],
+        "activity": activity_of(group[0]),
+        "file": site.file,
+        "line": site.line,
+        "source": group[0].source,
+        "stack": msgspec.to_builtins(group[0].stack),
+    }

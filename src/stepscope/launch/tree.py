@@ -1,0 +1,130 @@
+"""Looks at every Python process under a pid."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import socket
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from stepscope.launch import progress, spying
+from stepscope.log import lives
+from stepscope.log.errors import StepscopeError
+from stepscope.log.folders import LOGS
+from stepscope.log.options import RUN_VARIABLE
+from stepscope.store.incidents import Sighting
+from stepscope.store.log_reader import Notes
+from stepscope.store.manifest import read_manifest
+
+_STATES = {"R": "running", "D": "running", "T": "stopped", "t": "stopped"}
+
+
+def descendants(root: int) -> list[int]:
+    """`root` and all that are under it, parents first."""
+    children = defaultdict(list)
+    for pid in sorted(int(name) for name in os.listdir("/proc") if name.isdecimal()):
+        if fields := lives.status_fields(pid):
+            children[int(fields[1])].append(pid)
+    found = [root]
+    for pid in found:
+        found += children[pid]
+    return found
+
+
+def look_at(root: int, run: Path | None = None) -> list[Sighting]:
+    pids, host = descendants(root), socket.gethostname()
+    run = run or next(filter(None, map(_run_of, pids)), None)
+    known = {p: v for p, v in lives.read_lives(run, host).items() if "began" in v} if run else {}
+    cwd = _folder_of(root, run)
+
+    def look(pid: int) -> Sighting | None:
+        fields, life = lives.status_fields(pid), known.get(pid, {})
+        recorded = run if lives.is_alive(life) else None
+        if pid == os.getpid() or not fields or not (recorded or _is_python(pid)):
+            return None
+        variables = _environment(pid)
+        process = Sighting(
+            pid=pid,
+            parent_pid=int(fields[1]),
+            host=host,
+            rank=_number(variables, "RANK", "OMPI_COMM_WORLD_RANK", "RANK_ID"),
+            world_size=_number(variables, "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"),
+            state=_STATES.get(fields[0], "waiting"),
+        )
+        if recorded:
+            _add_recorded(process, recorded, life)
+        spying.spy_on(process, cwd)
+        if recorded and not process.source:
+            spying.ask(process, recorded, life, cwd)
+        if recorded and not any(call.line is not None for call in process.stack):
+            _add_last_stack(process, recorded, cwd)
+        return process
+
+    with ThreadPoolExecutor(4) as pool:
+        seen = [process for process in pool.map(look, pids) if process]
+    ranks = {process.rank for process in seen} | {None}
+    for pid, life in reversed(known.items()):  # ranks that have gone, while their launcher has not
+        if run and life["began"]["parent_pid"] in pids and not lives.is_alive(life):
+            gone = Sighting(pid=pid, host=host, state="exited")
+            _add_recorded(gone, run, life)
+            if gone.rank not in ranks:
+                ranks.add(gone.rank)
+                _add_last_stack(gone, run, cwd)
+                seen.append(gone)
+    return seen
+
+
+def _log_of(process: Sighting, run: Path) -> Path | None:
+    return max((run / LOGS).glob(f"{process.host}-{process.pid}-*"), default=None)
+
+
+def _add_recorded(process: Sighting, run: Path, life: lives.Life) -> None:
+    process.rank, process.world_size = life["began"]["rank"], life["began"]["world_size"]
+    if log := _log_of(process, run):
+        process.rank = Notes(log).first("rank").get("rank", process.rank)
+        process.step = progress.marked_steps(log)
+
+
+def _add_last_stack(process: Sighting, run: Path, cwd: str | None) -> None:
+    if (log := _log_of(process, run)) and (stack := progress.last_stack(log, cwd)):
+        process.source, process.stack = "log", stack
+
+
+def _folder_of(root: int, run: Path | None) -> str | None:
+    with contextlib.suppress(OSError, StepscopeError):
+        return read_manifest(run).cwd if run else os.readlink(f"/proc/{root}/cwd")
+    return None
+
+
+def _read(pid: int, name: str) -> str:
+    try:
+        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _is_python(pid: int) -> bool:
+    program = os.path.basename(_read(pid, "cmdline").partition("\0")[0])
+    return "python" in program or bool(re.search(r"/(lib)?python\d[^/]*\n", _read(pid, "maps")))
+
+
+def _environment(pid: int) -> dict[str, str]:
+    return dict(item.partition("=")[::2] for item in _read(pid, "environ").split("\0"))
+
+
+def _number(variables: dict[str, str], *names: str) -> int | None:
+    return next((int(variables[n]) for n in names if variables.get(n, "").isdecimal()), None)
+
+
+def _run_of(pid: int) -> Path | None:
+    if folder := _environment(pid).get(RUN_VARIABLE):
+        return Path(folder)
+    with contextlib.suppress(OSError):  # `start()` sets the variable too late to be seen
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            file = Path(os.readlink(link))
+            if file == lives.dump_file(file.parent.parent, socket.gethostname(), pid):
+                return file.parent.parent
+    return None

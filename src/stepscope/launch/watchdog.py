@@ -1,0 +1,151 @@
+"""Notices that a job has stopped making progress, and stores where its processes are."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import socket
+import sys
+import time
+from collections.abc import Callable
+from itertools import takewhile
+from pathlib import Path
+
+from stepscope.launch.progress import Progress
+from stepscope.launch.tree import descendants, look_at
+from stepscope.log import lives
+from stepscope.store.incidents import Sighting, Stall, read_stalls, stall_file, write_stall
+
+_EXIT_SECONDS = 60
+
+# Slow work that writes no record: importing a library, compiling, and stepscope's own.
+_PREPARING = re.compile(
+    r"<frozen importlib|/torch/_dynamo/convert_frame\.py|/torch/_inductor/compile_fx\.py"
+    r"|/torch/utils/cpp_extension\.py|/stepscope/(record/(build\.py|survey/)|api/recording\.py)"
+)
+
+
+class Watchdog:
+    def __init__(
+        self, run: Path, root: int, timeout: float, announce: Callable[[list[Stall]], bool]
+    ) -> None:
+        """`announce` judges every node's stalls, and says whether it reported a hang."""
+        self.interval = min(max(timeout / 5, 0.05), 5)
+        self.interrupted = False  # the job was told to end, so what it does now is no recovery
+        self._run, self._root, self._timeout, self._announce = run, root, timeout, announce
+        self._host = socket.gethostname()
+        self._progress = Progress(run)
+        self._lives: dict[int, lives.Life] = {}
+        self._checked = self._stalled_at = time.monotonic()
+        self._idle = 0.0
+        self._count = 0
+        self._stall: Stall | None = None
+        self._recovering = self._announced = self._gave_up = False
+
+    def check(self) -> None:
+        """Call this every `interval` seconds. A fault of ours never reaches the job."""
+        if self._gave_up:
+            return
+        try:
+            self._check()
+        except Exception as error:
+            self._give_up(f"{type(error).__name__}: {error}")
+
+    def conclude(self, succeeded: bool) -> None:
+        """A job that ended well by itself did not hang."""
+        if self._stall and succeeded and not self.interrupted:
+            known = lives.read_lives(self._run, self._host)
+            seen = (known.get(process.pid, {}) for process in self._stall.processes)
+            if not any(life.get("reaped", {}).get("status") for life in seen):
+                with contextlib.suppress(OSError):
+                    self._withdraw(self._stall)
+
+    def _check(self) -> None:
+        now = time.monotonic()
+        # While the whole job is suspended, so are we: that time does not count.
+        self._idle += min(now - self._checked, 2 * self.interval + 1)
+        self._checked = now
+        advanced = self._advanced()
+        if self._progress.blind:
+            self._give_up("a process is not being recorded, so its progress cannot be seen")
+        elif self._stall:
+            self._follow(self._stall, advanced)
+        elif self._idle >= self._timeout:
+            self._examine()
+
+    def _advanced(self) -> bool:
+        advanced = self._progress.advanced()
+        former, self._lives = self._lives, lives.read_lives(self._run, self._host)
+        if advanced or self._lives != former:  # a process that begins or ends is news too
+            self._idle = 0.0
+        return advanced
+
+    def _examine(self) -> None:
+        idle, self._idle = self._idle, 0.0
+        if not any(lives.is_alive(self._lives.get(pid, {})) for pid in descendants(self._root)):
+            return  # before the job has imported torch, or after it is done with it
+        processes = look_at(self._root, self._run)
+        self._checked = time.monotonic()
+        if self._advanced() or self.interrupted or any(map(self._is_excused, processes)):
+            return
+        self._count += 1
+        self._stalled_at = self._checked - idle
+        self._stall = Stall(
+            watcher=f"{self._host}-{os.getpid()}",
+            number=self._count,
+            seconds=round(idle, 1),
+            processes=processes,
+        )
+        try:
+            write_stall(self._run, self._stall)
+        finally:
+            others = [s for s in read_stalls(self._run) if s.watcher != self._stall.watcher]
+            self._announced = self._announce([self._stall, *others])
+
+    def _is_excused(self, process: Sighting) -> bool:
+        life = self._lives.get(process.pid, {})
+        if "left" in life and process.state == "running":  # unloading torch takes seconds
+            return bool(time.time_ns() - life["left"]["time_ns"] < _EXIT_SECONDS * 10**9)
+        if not process.source:  # it may be importing torch, before it can answer
+            return "began" not in life and process.state == "running"
+        if process.source == "log":
+            return False
+        inner = list(takewhile(lambda call: not call.is_user, process.stack))
+        between_cells = inner == process.stack and any("/ipykernel/" in c.file for c in inner)
+        return between_cells or any(_PREPARING.search(call.file) for call in inner)
+
+    def _follow(self, stall: Stall, advanced: bool) -> None:
+        # The death of one rank wakes the others, so look once more before calling it a recovery.
+        if self._recovering and not self.interrupted:
+            waiting = [p for p in stall.processes if p.state != "exited"]
+            if not any(_ended_badly(self._lives.get(process.pid, {})) for process in waiting):
+                self._withdraw(stall)
+            self._stall = None
+        self._recovering = advanced and self._stall is not None
+
+    def _withdraw(self, stall: Stall) -> None:
+        stall.resumed, stall.processes = True, []
+        stall.seconds = round(time.monotonic() - self._stalled_at, 1)
+        self._stall = None
+        if self._announced:
+            write_stall(self._run, stall)
+            _say(f"progress resumed after about {stall.seconds:.0f} s, so that was no hang.")
+        else:
+            stall_file(self._run, stall).unlink(missing_ok=True)
+
+    def _give_up(self, cause: str) -> None:
+        self._gave_up = True
+        _say(f"hangs are no longer watched for: {cause}.")
+
+
+def _ended_badly(life: lives.Life) -> bool:
+    vanished = "began" in life and "left" not in life and not lives.is_alive(life)
+    return bool(
+        vanished or life.get("reaped", {}).get("status") or life.get("left", {}).get("error")
+    )
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"stepscope: {text}", file=sys.stderr, flush=True)

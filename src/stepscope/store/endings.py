@@ -1,0 +1,88 @@
+"""Works out how each recorded process ended."""
+
+from __future__ import annotations
+
+import signal
+import socket
+from pathlib import Path
+
+from stepscope.log.lives import Life, dump_file, is_alive, read_lives
+from stepscope.store import ascend_logs
+from stepscope.store.incidents import Call, Ending, parse_dump, python_calls
+from stepscope.store.manifest import Manifest, Process
+
+_FAULTS = {
+    "Segmentation fault": "SIGSEGV", "Aborted": "SIGABRT", "Bus error": "SIGBUS",
+    "Floating point exception": "SIGFPE", "Floating-point exception": "SIGFPE",
+    "Illegal instruction": "SIGILL",
+}  # fmt: skip
+
+
+def note_endings(run: Path, manifest: Manifest, processes: list[Process]) -> None:
+    lives = {host: read_lives(run, host) for host in {p.host for p in processes} if host}
+    # After an exec, or once a pid is used again, only the latest life is known.
+    latest = {(p.host, p.pid): p for p in sorted(processes, key=lambda p: p.start_ns or 0)}
+    for (host, pid), process in latest.items():
+        if host and pid and "began" in (life := lives[host].get(pid, {})):
+            parent = lives[host].get(life["began"]["parent_pid"], {})
+            process.ending = _ending(run, host, life, parent, manifest.cwd)
+
+
+def _ending(run: Path, host: str, life: Life, parent: Life, cwd: str | None) -> Ending | None:
+    began, left, reaped = life["began"], life.get("left", {}), life.get("reaped", {})
+    here = host == socket.gethostname()
+    if here and is_alive(life) and not left.get("error"):
+        return None
+    fault, stack = _read_fault(dump_file(run, host, began["pid"]), cwd)
+    status = reaped.get("status")
+    ending = Ending(
+        how="crashed",
+        signal=-status if status and status < 0 else fault,
+        exit_status=status if status and status > 0 else None,
+        time_ns=left.get("time_ns") or reaped.get("time_ns"),
+        error=left.get("error"),
+        stack=stack or python_calls(left.get("frames", []), cwd),
+    )
+    if status == 0 or not (status or fault or ending.error or (here and not left)):
+        return None
+    if ending.signal == signal.SIGKILL and None not in (began["oom_kills"], reaped["oom_kills"]):
+        ending.oom_kills = reaped["oom_kills"] - began["oom_kills"]
+    if not (status or fault or left) and "stopped" not in life and _went_with(parent):
+        return None
+    _quote_ascend(ending, Path((left or began)["ascend_logs"]), began["pid"], began["time_ns"])
+    from_acl = ascend_logs.is_acl_error(ending.error or "")
+    if "stopped" in life and not (fault or from_acl):
+        ending.how, ending.stopped_by = "stopped", life["stopped"]["by"]
+    elif ending.signal in (signal.SIGINT, signal.SIGPIPE):
+        ending.how = "stopped"
+    elif not ending.signal and (left or status) and not from_acl:
+        # A child of multiprocessing keeps its exception to itself, so the logs have to tell.
+        ending.how = "crashed" if ending.acl_code and not ending.error else "failed"
+    return ending
+
+
+def _went_with(parent: Life) -> bool:
+    """Nobody saw it end, and its parent has gone too: workers follow their parent."""
+    return "began" in parent and not is_alive(parent)
+
+
+def _read_fault(file: Path, cwd: str | None) -> tuple[int | None, list[Call]]:
+    try:
+        _, found, dump = file.read_text(errors="replace").rpartition("Fatal Python error: ")
+    except OSError:
+        return None, []
+    if not found:
+        return None, []
+    name = _FAULTS.get(dump.partition("\n")[0].strip())
+    threads = parse_dump(dump, cwd)
+    # A native thread has no Python frames; the main thread then says what the job was doing.
+    stacks = [stack for current, stack in threads if current] + [s for _, s in threads[-1:]]
+    return int(signal.Signals[name]) if name else None, next(filter(None, stacks), [])
+
+
+def _quote_ascend(ending: Ending, folder: Path, pid: int, since_ns: int) -> None:
+    ending.acl_errors = ascend_logs.last_errors(folder, pid, since_ns)
+    raised = [ending.error] if ending.error and ascend_logs.is_acl_error(ending.error) else []
+    if texts := [*raised, *reversed(ending.acl_errors)]:
+        ending.acl_logs = str(folder)
+        ending.acl_code = ascend_logs.error_code("\n".join(texts))

@@ -1,0 +1,116 @@
+"""What a run keeps of hangs and crashes."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from stepscope.log.user_code import is_user_file
+
+HANGS = "hangs"
+
+
+class Call(msgspec.Struct, frozen=True):
+    """A frame of a stack. Stacks are lists of them, innermost first."""
+
+    file: str
+    line: int | None  # None in native code
+    function: str
+    code: str | None = None  # of the user's own lines, with its indentation
+    is_user: bool = False
+
+
+class Sighting(msgspec.Struct, kw_only=True):
+    """One process at the moment of a hang."""
+
+    pid: int
+    parent_pid: int | None = None
+    host: str = ""
+    rank: int | None = None
+    world_size: int | None = None
+    step: int | None = None  # how many it has marked
+    state: str = "waiting"  # or running, stopped, exited
+    source: str | None = None  # of the stacks: py-spy, faulthandler or log
+    problem: str | None = None  # why py-spy gave none
+    stack: list[Call] = []  # of the main thread
+    threads: list[list[Call]] = []  # the others
+
+
+class Stall(msgspec.Struct, kw_only=True):
+    """What one launcher saw when progress stopped."""
+
+    watcher: str
+    number: int  # counts that launcher's stalls
+    seconds: float
+    resumed: bool = False
+    processes: list[Sighting] = []
+
+
+class Ending(msgspec.Struct, kw_only=True):
+    """How a process ended, if not well."""
+
+    how: str  # crashed; stopped, by its launcher or parent; or failed, with an exit status
+    signal: int | None = None
+    exit_status: int | None = None
+    stopped_by: str | None = None
+    time_ns: int | None = None  # when its parent noticed
+    error: str | None = None  # the uncaught exception
+    stack: list[Call] = []  # at that very moment
+    oom_kills: int | None = None  # by the kernel, on the whole machine, during its life
+    acl_code: int | None = None
+    acl_logs: str | None = None
+    acl_errors: list[str] = []
+
+
+def python_calls(frames: Iterable[tuple[str, int | None, str]], cwd: str | None) -> list[Call]:
+    calls = []
+    for file, line, function in frames:
+        is_user = is_user_file(file) and (file != "<string>" or function == "<module>")
+        path = os.path.join(cwd or "", file)
+        has_code = is_user and line and os.path.isfile(path)
+        code = linecache.getline(path, line or 0).rstrip() if has_code else None
+        short = file.removeprefix(cwd.rstrip("/") + "/") if cwd and is_user else file
+        calls.append(Call(short, line or 0, function, code or None, is_user))
+    return calls
+
+
+def parse_dump(text: str, cwd: str | None) -> list[tuple[bool, list[Call]]]:
+    """faulthandler's threads, the main one last, each with whether it took the signal."""
+    threads: list[tuple[bool, list[tuple[str, int | None, str]]]] = []
+    for line in text.splitlines():
+        if re.match(r"(Current thread|Thread) 0x|Stack \(", line):
+            threads.append((not line.startswith("Thread"), []))
+        elif threads and (match := re.match(r'  File "(.*)", line (\d+|\?+) in (.*)', line)):
+            number = int(match[2]) if match[2].isdecimal() else None
+            threads[-1][1].append((_unescape(match[1]), number, _unescape(match[3])))
+    return [(current, python_calls(frames, cwd)) for current, frames in threads]
+
+
+def _unescape(text: str) -> str:
+    escape = r"\\(?:x([0-9a-f]{2})|u((?!d[89a-f])[0-9a-f]{4})|U(000[0-9a-f]{5}))"
+    return re.sub(escape, lambda match: chr(int(match[1] or match[2] or match[3], 16)), text)
+
+
+def stall_file(run: Path, stall: Stall) -> Path:
+    return run / HANGS / f"{stall.watcher}-{stall.number}.json"
+
+
+def write_stall(run: Path, stall: Stall) -> None:
+    (run / HANGS).mkdir(exist_ok=True)
+    draft = stall_file(run, stall).with_suffix(".part")
+    draft.write_bytes(msgspec.json.encode(stall))
+    draft.replace(stall_file(run, stall))
+
+
+def read_stalls(run: Path) -> list[Stall]:
+    stalls = []
+    for file in sorted((run / HANGS).glob("*.json")):
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            stalls.append(msgspec.json.decode(file.read_bytes(), type=Stall))
+    return stalls
