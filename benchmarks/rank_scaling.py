@@ -1,6 +1,6 @@
 """How the time and memory of a cold `stepscope report` grow with the number of ranks. Linux only.
 
-python benchmarks/rank_scaling.py [--ranks 8,32,128,256] [--cores N]
+python benchmarks/rank_scaling.py [--ranks 8,16,64,256] [--cores N]
 """
 
 import argparse
@@ -34,18 +34,19 @@ def measure(folder, ranks):
     for rank in range(ranks):
         write_trace(folder / "traces", rank, 8 * MiB if rank == 0 else MiB)
     began, peak, processes = time.monotonic(), 0, 0
-    with (folder / "report.json").open("w") as output:
+    with (folder / "report.json").open("w") as output, (folder / "errors").open("w") as errors:
         report = subprocess.Popen(
             [sys.executable, "-m", "stepscope", "report", folder / "traces", "--json"],
             env=os.environ | {"STEPSCOPE_CACHE": str(folder / "cache")},
             stdout=output,
-            stderr=subprocess.DEVNULL,
+            stderr=errors,
         )
         while not (ended := os.wait4(report.pid, os.WNOHANG))[0]:
             sizes = family(report.pid)
             peak, processes = max(peak, sum(sizes)), max(processes, len(sizes))
             time.sleep(0.1)
     wall, usage = time.monotonic() - began, ended[2]
+    assert ended[1] == 0, (folder / "errors").read_text()
     findings = json.loads((folder / "report.json").read_text())["findings"]
     assert [f["ranks"] for f in findings if f["kind"] == "leak"] == [[0], [*range(1, ranks)]]
     return wall, usage.ru_utime + usage.ru_stime, peak, processes
@@ -53,7 +54,7 @@ def measure(folder, ranks):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", default="8,32,128,256")
+    parser.add_argument("--ranks", default="8,16,64,256")
     parser.add_argument("--cores", type=int, help="with 1, no worker is started")
     options = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.cores])

@@ -151,7 +151,11 @@ def test_a_profile_shows_the_vendors_split_of_its_step(open_page):
             keys = texts(page, "#step-split .key")
             shown.add(tuple(f"{float(key.split()[-2]):.3g} ms" for key in keys))
         links = page.locator("[data-kind=bottleneck] a", has_text="Timeline").all()
-        assert ["card=1-npu" in link.get_attribute("href") for link in links] == [False, True]
+        # Both ranks have the finding, so it comes once, and leads to the rank whose figures it has.
+        (link,) = links
+        finding = page.locator("[data-kind=bottleneck]").text_content()
+        worst = re.search(r"those of rank (\d)", finding)[1]
+        assert "ranks 0-1: " in finding and f"card={worst}-npu" in link.get_attribute("href")
     assert shown == expected
 
 
