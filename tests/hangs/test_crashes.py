@@ -106,3 +106,9 @@ def test_acl_errors_are_told_from_other_exceptions():
     message = "NPU function error: c10_npu::acl::AclrtSynchronizeStream(s), error code is 507011"
     assert is_acl_error(message) and error_code(message) == 507011
     assert not is_acl_error("ValueError: the oracleQuery gave error code 123456")
+
+
+@pytest.mark.job
+def test_abort_before_the_first_tensor_still_gives_its_line(tmp_path):
+    job = record(tmp_path, f"{NO_CORE}\nimport os, torch\nos.abort()  # culprit\n")
+    assert f"signal 6 (Aborted), at train.py:{job.line()}" in job.report["notes"][0]

@@ -170,7 +170,8 @@ def _observe(owner: Any, name: str, observer: Callable[..., None], *, after: boo
 
 def _on_exit(witness: _Witness, *_: object) -> None:
     witness.leave(None)
-    witness.path.unlink()
+    if witness.path.name.endswith(f"-{os.getpid()}.txt"):  # and not its parent's
+        witness.path.unlink()
 
 
 def _on_handler(witness: _Witness, number: int, *_: object) -> None:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import signal
 import socket
 from pathlib import Path
+from typing import Any
 
+from stepscope.log.folders import LOGS
 from stepscope.log.lives import Life, dump_file, is_alive, read_lives
 from stepscope.store import ascend_logs
 from stepscope.store.incidents import Call, Ending, parse_dump, python_calls
@@ -18,14 +20,37 @@ _FAULTS = {
 }  # fmt: skip
 
 
-def note_endings(run: Path, manifest: Manifest, processes: list[Process]) -> None:
-    lives = {host: read_lives(run, host) for host in {p.host for p in processes} if host}
+def note_endings(run: Path, manifest: Manifest, processes: list[Process]) -> list[str]:
+    """Sets their `ending`, and returns notes on those that died before they had made a tensor."""
+    hosts = (file.stem.removeprefix("lives-") for file in (run / LOGS).glob("lives-*.jsonl"))
+    lives = {host: read_lives(run, host) for host in hosts}
     # After an exec, or once a pid is used again, only the latest life is known.
     latest = {(p.host, p.pid): p for p in sorted(processes, key=lambda p: p.start_ns or 0)}
     for (host, pid), process in latest.items():
-        if host and pid and "began" in (life := lives[host].get(pid, {})):
-            parent = lives[host].get(life["began"]["parent_pid"], {})
+        if host and pid and "began" in (life := lives.get(host, {}).get(pid, {})):
+            parent = lives[host].get(life["began"]["parent_pid"], {}) if process.is_worker else {}
             process.ending = _ending(run, host, life, parent, manifest.cwd)
+    early = (
+        (life["began"], _ending(run, host, life, {}, manifest.cwd))
+        for host in lives
+        for pid, life in lives[host].items()
+        if "began" in life and (host, pid) not in latest
+    )
+    return [
+        _about_early_death(began, ending)
+        for began, ending in early
+        if ending and ending.how == "crashed" and (ending.signal or ending.acl_logs)
+    ]
+
+
+def _about_early_death(began: dict[str, Any], ending: Ending) -> str:
+    rank = "" if began["rank"] is None else f" of rank {began['rank']}"
+    how = ending.error or "an ACL error"
+    if ending.signal:
+        how = f"signal {ending.signal} ({signal.strsignal(ending.signal)})"
+    at = next((f", at {c.file}:{c.line}" for c in ending.stack if c.is_user), "")
+    text = f"Process {began['pid']}{rank}, which made no tensor, was ended by {how}{at}."
+    return "\n".join([text, *ending.acl_errors])
 
 
 def _ending(run: Path, host: str, life: Life, parent: Life, cwd: str | None) -> Ending | None:

@@ -92,7 +92,7 @@ def _fold_logs(
             notes += process.notes
     notes += left_out([(_name_of(log), why) for log, why in failed.items()], of_all=not processes)
     _find_workers(processes)
-    note_endings(run, manifest, processes)
+    notes += note_endings(run, manifest, processes)
     processes.sort(key=lambda process: (process.is_worker, process.rank, process.start_ns or 0))
     failures = {file.read_text(errors="replace") for file in (run / LOGS).glob("failure-*.txt")}
     notes += [f"A process was not recorded: {text}" for text in sorted(failures)]
