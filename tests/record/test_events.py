@@ -185,7 +185,7 @@ def test_old_segments_are_dropped_and_the_leak_is_still_found(tmp_path):
 
     assert int(job.stdout) <= 2 << 20
     ((first, last),) = job.rows("SELECT min(step), max(step) FROM steps")
-    assert (first > 1, last) == (True, 2000)
+    assert (first, last, job.run.has("old_steps")) == (1, 2000, True)
     live = job.rows("SELECT sum(size_bytes) FROM blocks WHERE free_ns IS NULL")
     assert live == [(4000 + 2000 * 8192,)]
     (leak,) = job.findings("leak")

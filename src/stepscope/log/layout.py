@@ -2,7 +2,7 @@
 
 A process's log is a folder of `NNNNNNNN.log` segments and `notes.jsonl`, which names the stacks,
 texts, places and modules that records refer to. A segment opens with a header, then repeats the
-reserved totals and live blocks, so it can be read without the segments before it.
+reserved totals and live blocks, and sums up the past, so it can be read without those before it.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ MAGIC = 0x53504F4353505453
 VERSION = 1
 NOTES_FILE = "notes.jsonl"
 SEGMENT_PATTERN = "*.log"
+SEGMENT_NOTES_PATTERN = "[0-9]*.jsonl"
 
 FIELDS = [
     ("kind", "u1"),
@@ -29,6 +30,22 @@ FIELDS = [
     ("module", "<u4"),
     ("forward_stack", "<u4"),
 ]
+# Two kinds lay the same 64 bytes out otherwise.
+LEVELS_FIELDS = [
+    *FIELDS[:4],
+    *(
+        (name, "<i8")
+        for name in ("reserved", "time", "low", "low_time", "high", "high_time", "last")
+    ),
+]
+SITE_FIELDS = [
+    *FIELDS[:3],
+    ("stack", "<u4"),
+    ("most_blocks", "<u4"),
+    ("total_life", "<f4"),
+    *((name, "<i8") for name in ("time", "allocations", "first_block", "fullest_block")),
+    *((name, "<i8") for name in ("longest_life", "largest_bytes")),
+]
 
 
 class Kind(enum.IntEnum):
@@ -39,13 +56,16 @@ class Kind(enum.IntEnum):
     RELEASE = 4  # id: block
     RESERVE = 5  # size: signed change; id: the device's reserved total afterwards
     OUT_OF_MEMORY = 6  # size: the request; address: what the driver had left, signed
-    STEP = 7  # detail: source; address: which optimizer; id: its count of marks
+    STEP = 7  # detail: source; address: which optimizer; id: its count; size: the step it ends
     # id: operator; op: parent; place: depth; size: autograd sequence number;
     # address: the time of its end, or 0 if that has a record of its own
     OPERATOR_BEGIN = 8
     OPERATOR_END = 9  # id: operator
     ACCESS = 10  # id: block; stack: argument or result index; detail: dtype and shape
     NATIVE_STACK = 11  # id: block; detail: its C frames
+    OLD_STEP = 32  # id: step; time: its end; size: the last block by then; detail: source
+    OLD_LEVELS = 33  # a device's least, most and last bytes in a period; see LEVELS_FIELDS
+    OLD_SITE = 34  # see SITE_FIELDS
 
 
 class Flag(enum.IntEnum):

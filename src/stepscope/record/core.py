@@ -29,7 +29,7 @@ class Core(Protocol):
     def now(self) -> int:
         """The log's clock, in nanoseconds since the epoch; 0 unless recording."""
 
-    def mark_step(self, source: str, identity: int) -> None: ...
+    def mark_step(self, source: str, identity: int, step: int = 0) -> None: ...
 
     def record_operators(self, event_limit: int) -> None:
         """Record operators for that many more events; 0 turns it off, -1 has no limit."""

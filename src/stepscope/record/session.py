@@ -47,10 +47,8 @@ class Session:
         whole = self.core.install(
             torch.nn.Module._wrapped_call_impl.__code__, torch._C._dynamo.eval_frame.set_eval_frame
         )
-        segment_bytes = min(_LARGEST_SEGMENT, self.options.max_size // 8)
-        self.core.start(
-            str(self.run / LOGS), _describe_process(), segment_bytes, self.options.max_size
-        )
+        room = _room_for_logs(self.options)
+        self.core.start(str(self.run / LOGS), _describe_process(), _LARGEST_SEGMENT, room)
         if not whole:
             self.gap("Some CPU tensors are not recorded: the job has a CPU allocator of its own.")
         gc.callbacks.append(self.core.on_collection)
@@ -193,6 +191,12 @@ class Session:
         for file, entry in list(linecache.cache.items()):
             if len(entry) == 4 and is_user_file(file) and not os.path.exists(file):
                 self.core.note(Source(file, "".join(entry[2])).to_json())
+
+
+def _room_for_logs(options: Options) -> int:
+    """The rest is for saved inputs, and for the tables, which are written beside the logs."""
+    room = options.max_size - (options.max_size // 4 if options.overflow else 0)
+    return room * 3 // 5
 
 
 def _describe_process() -> str:

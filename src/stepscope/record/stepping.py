@@ -47,8 +47,8 @@ class StepCounter:
 
     def mark(self, source: str = "stepscope.step()") -> None:
         devices.catch_up()
-        self._core.mark_step(source, 0)
         self._explicit += 1
+        self._core.mark_step(source, 0, self._explicit)
         self._advance(self._explicit)
 
     def _optimizer_stepped(self, optimizer: object) -> None:
@@ -60,10 +60,12 @@ class StepCounter:
                 self.on_new_optimizer(optimizer)
         identity = known[1]
         devices.catch_up()
-        self._core.mark_step(f"{type(optimizer).__name__}.step()", identity)
+        leads = self._leader in (None, identity) or identity in self._since_leader
+        step = self.finished + 1 if leads and not self._explicit else 0
+        self._core.mark_step(f"{type(optimizer).__name__}.step()", identity, step)
         if self._explicit:
             return
-        if self._leader in (None, identity) or identity in self._since_leader:
+        if leads:
             self._leader = identity
             self._since_leader.clear()
             self._advance(self.finished + 1)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
+from stepscope.store.fold_history import History, OldSteps
 from stepscope.store.tables import Ints, Row, Tables
 from stepscope.store.writer import TableWriter
 
@@ -41,21 +42,37 @@ class _Loop:
     clock: str
     marked: bool
     first_step: int = 1
+    stack: int | None = None  # whose allocations are the edges, if they are not marked
+    old: OldSteps | None = None  # the steps before `edges`, whose detail was dropped
 
 
-def write_steps(folder: Path, start_ns: int) -> None:
+def write_steps(folder: Path, start_ns: int, history: History | None = None) -> None:
     """Add `steps` and `loops` to a folder that has a process's other tables."""
     tables = Tables({0: folder})
+    start_ns = history.since_ns if history else start_ns
     tables.execute(_VOTERS, start=start_ns)
-    marked = _marked_loop(tables, start_ns)
+    marked = _continued_loop(tables, history) if history else None
+    marked = marked or _marked_loop(tables, start_ns)
     loops = [marked] if marked else []
     while len(loops) < _MOST_LOOPS:
         if loops:
             _dismiss_voters(tables, loops[-1])
-        if not (voted := _vote(tables)):
+        if not (voted := _vote(tables, is_cut=history is not None)):
             break
         loops.append(voted)
+    if history and loops and not marked:
+        loops[0] = _with_its_past(tables, loops[0], history)
     with TableWriter(folder) as writer:
+        if loops and (old := loops[0].old):
+            writer.add(
+                "old_steps",
+                first_step=old.numbers[:-1] + 1,
+                steps=np.diff(old.numbers),
+                start_ns=old.times[:-1],
+                end_ns=old.times[1:],
+                clock=loops[0].clock,
+                marked=loops[0].marked,
+            )
         for number, loop in enumerate(loops):
             writer.add(
                 "loops" if number else "steps",
@@ -66,6 +83,50 @@ def write_steps(folder: Path, start_ns: int) -> None:
                 clock=loop.clock,
                 marked=loop.marked,
             )
+
+
+def _continued_loop(tables: Tables, history: History) -> _Loop | None:
+    """The marked steps that began before the oldest segment."""
+    if not (found := history.marked_edges()):
+        return None
+    ticks, sites = history.ticks, history.sites
+    # The first step begins with the first site that belongs to the loop.
+    voting = tables.arrays("SELECT DISTINCT stack FROM voters")["stack"]
+    early = sites[np.isin(sites["stack"], voting) & (sites["time"] < ticks["time"][0])]
+    block = early["first_block"].min(initial=ticks["size"][0] + 1) - 1
+    time_ns = early["time"].min(initial=ticks["time"][0]) - 1
+    old = history.old_steps(
+        np.append(ticks["id"][0] - 1, ticks["id"]),
+        np.append(block, ticks["size"]),
+        np.append(time_ns, ticks["time"]),
+    )
+    return _Loop(*found, True, int(ticks["id"][-1]) + 1, old=old)
+
+
+def _with_its_past(tables: Tables, loop: _Loop, history: History) -> _Loop:
+    """Counts the earlier steps of an unmarked loop by how often its site had allocated."""
+    past = history.sites[history.sites["stack"] == loop.stack]
+    seen = tables.rows(
+        """SELECT count(*) FILTER (alloc_ns < $first) AS before,
+            count(*) FILTER (alloc_ns >= $first) AS during,
+            min(block) FILTER (alloc_ns >= $first) AS block
+        FROM blocks WHERE stack = $stack AND alloc_ns >= $since AND alloc_ns < $last""",
+        stack=loop.stack,
+        since=history.since_ns,
+        first=int(loop.edges[0]),
+        last=int(loop.edges[-2]),
+    )[0]
+    if not len(past) or not seen.during:
+        return loop
+    steps = (int(past["allocations"].sum()) + seen.before) * (len(loop.edges) - 2) // seen.during
+    if not steps:
+        return loop
+    old = history.old_steps(
+        np.array([0, steps]),
+        np.array([past["first_block"].min(), seen.block]) - 1,
+        np.array([past["time"].min(), loop.edges[0]]),
+    )
+    return replace(loop, first_step=steps + 1, old=old)
 
 
 def _marked_loop(tables: Tables, start_ns: int) -> _Loop | None:
@@ -94,6 +155,8 @@ def _marked_loop(tables: Tables, start_ns: int) -> _Loop | None:
 
 
 def _dismiss_voters(tables: Tables, loop: _Loop) -> None:
+    if len(loop.edges) < 2:
+        return
     tables.register("ticks", {"start_ns": loop.edges[:-1]})
     tables.execute(
         """DELETE FROM voters WHERE stack IN (
@@ -104,13 +167,19 @@ def _dismiss_voters(tables: Tables, loop: _Loop) -> None:
     )
 
 
-def _vote(tables: Tables) -> _Loop | None:
+def _vote(tables: Tables, *, is_cut: bool) -> _Loop | None:
     """Sites that repeat equally often, over the same time, are one loop. The largest group wins."""
     sites = tables.rows(
         """SELECT stack, module, count(*) AS repeats, min(alloc_ns) AS first, max(alloc_ns) AS last
         FROM voters GROUP BY ALL HAVING repeats >= $fewest ORDER BY repeats, first""",
         fewest=_FEWEST_REPEATS,
     )
+    if is_cut:  # the log begins within a step, so that some sites lack a repeat
+        for index in range(1, len(sites)):
+            fewer = sites[index - 1].repeats
+            if sites[index].repeats == fewer + 1 > STEPS_TO_BELONG:
+                sites[index] = sites[index]._replace(repeats=fewer)
+        sites.sort(key=lambda site: (site.repeats, site.first))
     groups: list[list[Row]] = []
     for _, alike in groupby(sites, key=lambda site: site.repeats):
         groups.append([next(alike)])
@@ -134,7 +203,7 @@ def _vote(tables: Tables) -> _Loop | None:
     tables.execute(
         "DELETE FROM voters WHERE list_contains($voted, stack)", voted=[s.stack for s in group]
     )
-    return _Loop(np.append(ticks, end_ns), clock, False)
+    return _Loop(np.append(ticks, end_ns), clock, False, stack=group[0].stack)
 
 
 def _encloses(outer: list[Row], inner: list[Row]) -> bool:

@@ -18,6 +18,7 @@ from stepscope.log.options import DEFAULT_OPERATOR_EVENTS
 from stepscope.log.overflow_notes import OVERFLOW_TABLES
 from stepscope.store.clocks import write_steps
 from stepscope.store.endings import note_endings
+from stepscope.store.fold_history import History
 from stepscope.store.fold_memory import MemoryFold
 from stepscope.store.fold_operators import OperatorFold
 from stepscope.store.fold_profile import NO_STEPS, write_profile_tables
@@ -133,6 +134,7 @@ def _fold_process(log: Path, folder: Path, cwd: str | None) -> Process:
     notes = Notes(log)
     process = Process()
     used_stacks: set[int] = set()
+    history = None
     with TableWriter(folder) as writer:
         memory, operators = MemoryFold(writer, notes), OperatorFold(writer, notes)
         for index, records in enumerate(read_segments(log)):
@@ -140,6 +142,11 @@ def _fold_process(log: Path, folder: Path, cwd: str | None) -> Process:
             _read_header(records, index, process)
             if index:
                 records = records[records["flags"] & Flag.CARRIED == 0]
+            elif records[0]["id"] > 1:
+                history = History(records, notes)
+                history.write(writer)
+            if history:
+                records = history.add(records)
             memory.add(records, operators.add(records), operators.names())
             _write_marks(writer, records[records["kind"] == Kind.STEP], notes)
             _write_native_stacks(writer, records[records["kind"] == Kind.NATIVE_STACK], notes)
@@ -148,6 +155,7 @@ def _fold_process(log: Path, folder: Path, cwd: str | None) -> Process:
                 used_stacks.update(np.unique(records[field][has_stack]).tolist())
         memory.finish()
         operators.finish()
+        notes.add_passing(dropped=history is not None)
         for kind, table in _NOTE_TABLES.items():
             writer.add_rows(table, notes.of[kind])
             for key in ("stack", "earlier_stack", "forward_stack"):
@@ -156,18 +164,18 @@ def _fold_process(log: Path, folder: Path, cwd: str | None) -> Process:
         write_stacks(writer, notes.stacks(used_stacks, cwd), cwd)
     _describe(process, notes)
     write_profile_tables(folder, notes, process)
-    write_steps(folder, process.start_ns or 0)
+    write_steps(folder, process.start_ns or 0, history)
     return process
 
 
 def _read_header(records: Records, index: int, process: Process) -> None:
     header = records[0]
     if index == 0:
-        process.start_ns = int(records["time"][records["flags"] & Flag.CARRIED == 0].min())
+        process.start_ns = int(records["time"].min())
         if header["id"] > 1:
             process.notes.append(
-                "The oldest part of the log was dropped to stay under --max-size. "
-                "Peaks and verdicts cover the steps that are left."
+                "Old detail was dropped to stay under --max-size. Steps, peaks and live blocks "
+                "cover the whole job; operators and freed blocks, only its latest part."
             )
     process.end_ns = int(records["time"].max())
     if header["detail"]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import linecache
 import os
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -23,13 +24,39 @@ RECORD = np.dtype(layout.FIELDS)
 Records = NDArray[np.void]
 
 
+_MOST_SEGMENTS = 512  # each takes a file descriptor
+
+
+def _open_segments(folder: Path, stack: contextlib.ExitStack) -> list[tuple[Path, BinaryIO]]:
+    """A running job drops segments meanwhile. Those that are open stay readable, with no gap."""
+    files: list[tuple[Path, BinaryIO]] = []
+    for _ in range(100):
+        paths = sorted(folder.glob(layout.SEGMENT_PATTERN))[-_MOST_SEGMENTS:]
+        with contextlib.suppress(FileNotFoundError):
+            for path in reversed(paths):
+                newer = _number(files[-1][0]) if files else 0
+                if 0 < _number(path) < newer - 1:
+                    break
+                files.append((path, stack.enter_context(path.open("rb"))))
+        if files or not paths:
+            break
+    return files[::-1]
+
+
+def _number(path: Path) -> int:
+    return int(path.stem) if path.stem.isdecimal() else 0
+
+
 def read_segments(folder: Path) -> Iterator[Records]:
     """Each segment's finished records, header first."""
-    for path in sorted(folder.glob(layout.SEGMENT_PATTERN)):
-        try:
-            records = np.fromfile(path, RECORD, path.stat().st_size // RECORD.itemsize)
-        except FileNotFoundError:  # a running job has just dropped it
-            continue
+    with contextlib.ExitStack() as stack:
+        yield from _read(_open_segments(folder, stack))
+
+
+def _read(files: list[tuple[Path, BinaryIO]]) -> Iterator[Records]:
+    for path, file in files:
+        with file:
+            records = np.fromfile(file, RECORD, os.fstat(file.fileno()).st_size // RECORD.itemsize)
         unfinished = np.flatnonzero(records["kind"] == Kind.UNFINISHED)
         records = records[: unfinished[0]] if len(unfinished) else records
         if not len(records):
@@ -65,10 +92,22 @@ class Notes:
 
     def refresh(self) -> None:
         """Read on. A name is written before its first use, so call this after reading records."""
-        if not self._path.exists():
-            return
-        with self._path.open("rb") as file:
-            file.seek(self._read_bytes)
+        self._read_bytes = self._read_file(self._path, self._read_bytes)
+
+    def add_passing(self, dropped: bool) -> None:
+        """Read, once, the notes that are kept beside a segment and dropped with it."""
+        lasting = list(self.of["label"])
+        for path in sorted(self._path.parent.glob(layout.SEGMENT_NOTES_PATTERN)):
+            self._read_file(path, 0)
+        if dropped and len(self.of["label"]) > len(lasting):
+            # What followed the lasting labels is gone, so those must not seem to stay in force.
+            for note in {note["thread"]: note for note in lasting}.values():
+                end = {"time_ns": note["time_ns"] + 1, "action": "exit", "labels": None}
+                self.of["label"].insert(len(lasting), {**note, **end, "block": None})
+
+    def _read_file(self, path: Path, offset: int) -> int:
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            file.seek(offset)
             for line in file:
                 if not line.endswith(b"\n"):
                     break
@@ -77,10 +116,10 @@ class Notes:
                     self.of[note.pop("note")].append(note)
                 except (ValueError, KeyError, TypeError, AttributeError):
                     raise StepscopeError(
-                        f"{self._path} is damaged at byte {self._read_bytes}. "
-                        "Copy or record the run again."
+                        f"{path} is damaged at byte {offset}. Copy or record the run again."
                     ) from None
-                self._read_bytes += len(line)
+                offset += len(line)
+        return offset
 
     def first(self, kind: str) -> dict[str, Any]:
         return next(iter(self.of[kind]), {})

@@ -115,7 +115,10 @@ def open_run(path: str | os.PathLike[str], map_ranks: Map = in_turn) -> Run:
     scratch = Path(tempfile.mkdtemp(dir=cache_folder("unfinished")))
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     try:
-        return Run(scratch, fold_logs(folder, scratch, manifest, map_ranks=map_ranks))
+        folded = fold_logs(folder, scratch, manifest, map_ranks=map_ranks)
+        if read_manifest(folder).finished:  # it ended meanwhile, and its logs were being removed
+            return open_run(folder, map_ranks)
+        return Run(scratch, folded)
     except OSError as error:
         raise StepscopeError(
             f"cannot turn the logs of {folder} into tables: {error}. "

@@ -64,6 +64,26 @@ _BOUND = (INT, "the container's declared limit; null if it has none")
 
 TABLES: dict[str, Table] = {
     "steps": _table("The steps of the main loop.", **_STEP),
+    "old_steps": _table(
+        "Runs of steps whose detail was dropped. `steps` lists each of them, with estimated times.",
+        first_step=(INT, "the number of the first"),
+        steps=(INT, "how many"),
+        **{name: column for name, column in _STEP.items() if name != "step"},
+    ),
+    "old_sites": _table(
+        "What each allocation site did before the oldest detail that is left.",
+        device=_DEVICE,
+        stack=_STACK,
+        first_ns=(INT, "when it first allocated"),
+        most_blocks=(INT, "the most blocks that it had at once"),
+        fullest_block=(INT, "the block with which it first had so many"),
+        longest_life=(
+            INT,
+            "the longest life of a freed block, in the process's allocations",
+        ),
+        total_life=(INT, "the sum of those lives"),
+        largest_bytes=(INT, "the largest block that took it to a new high"),
+    ),
     "loops": _table(
         "The steps of other loops, such as an evaluation.", loop=(INT, "counted from 1"), **_STEP
     ),

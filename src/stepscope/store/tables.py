@@ -29,6 +29,13 @@ _MOMENTS = {
     **dict.fromkeys(["steps", "timed_steps", "operators", "spans", "api_calls"], "start_ns"),
     **dict.fromkeys(["pool_totals", "accesses", "component_totals"], "time_ns"),
 }
+# A row for each would make the run grow with the job.
+_EACH_OLD_STEP = """SELECT {process} AS process, first_step + i AS step,
+        since + (span / steps * i)::BIGINT AS start_ns,
+        since + (span / steps * (i + 1))::BIGINT AS end_ns, clock, marked
+    FROM (SELECT first_step, steps, start_ns AS since, end_ns - start_ns AS span, clock, marked,
+            unnest(range(steps)) AS i
+        FROM read_parquet({file}, hive_partitioning = false))"""
 _shares: dict[str, Any] = {}
 
 
@@ -71,7 +78,7 @@ class Tables:
 
     def has(self, table: str) -> bool:
         """Whether the table has any rows."""
-        return bool(self._files(table))
+        return bool(self._files(table)) or (table == "steps" and self.has("old_steps"))
 
     def execute(self, sql: str, /, **parameters: object) -> duckdb.DuckDBPyConnection:
         self._create_views_for(sql)
@@ -125,6 +132,11 @@ class Tables:
             f"{quoted(_escape_glob(file))}, hive_partitioning = false)"
             for process, file in self._files(table).items()
         ]
+        if table == "steps":
+            parts += [
+                _EACH_OLD_STEP.format(process=process, file=quoted(_escape_glob(file)))
+                for process, file in self._files("old_steps").items()
+            ]
         view = f"SELECT * FROM ({_union(parts)}) WHERE true"
         for windows in self._windows if table in _MOMENTS else []:
             tests = [f"{_MOMENTS[table]} BETWEEN {start} AND {end - 1}" for start, end in windows]

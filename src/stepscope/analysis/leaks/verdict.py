@@ -9,6 +9,7 @@ from stepscope.analysis.leaks.graphs import GrowingGraph, growing_graphs
 from stepscope.analysis.leaks.growth import FEWEST_RISES, GrowingSite, growing_sites
 from stepscope.analysis.leaks.loops import Loop, loops_of
 from stepscope.analysis.leaks.short_runs import kept_every_step
+from stepscope.analysis.leaks.survivors import in_view_of_the_past
 from stepscope.analysis.leaks.suspects import OF_SITE, Suspect, examine, merge
 from stepscope.analysis.sites import line_of
 from stepscope.log.units import count_of, format_size
@@ -29,7 +30,8 @@ def find_leaks(run: Run) -> Verdict:
 
     sites: dict[tuple[str, int | None], GrowingSite] = {}
     for loop in long_loops:
-        for site in growing_sites(run, loop):
+        judged = (in_view_of_the_past(run, site) for site in growing_sites(run, loop))
+        for site in filter(None, judged):
             if loop.is_main or not _belongs_to(run, site, loops[0]):
                 sites.setdefault((site.device, site.stack), site)
     suspects = [examine(run, site) for site in sites.values()]

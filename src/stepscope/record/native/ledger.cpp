@@ -24,6 +24,20 @@ uint16_t Ledger::place_id(Place place) {
   return id;
 }
 
+uint16_t Ledger::gauge_of(Place place) {
+  uint16_t& number = gauge_numbers_[device_id(place) + 1];
+  if (!number) {
+    gauges_.emplace_back(place_id(place));
+    number = gauges_.size();
+  }
+  return number - 1;
+}
+
+// Steps and totals together take at most half as much as a segment's own records.
+size_t Ledger::history_capacity() const {
+  return std::clamp<size_t>(log_.segment_bytes() / sizeof(Record) / 2 / (gauges_.size() + 1), 32, 1 << 15);
+}
+
 uint32_t Ledger::allocate(Place place, Record& birth) {
   Block& block = blocks_[key(place, birth.address)];
   if (block.birth.kind) {  // the last block at this address went unseen
@@ -40,7 +54,8 @@ uint32_t Ledger::allocate(Place place, Record& birth) {
   uint32_t& number = birth.place ? site_numbers_[uint64_t(device_id(place)) << 32 | birth.stack]
                                  : host_site_numbers_[birth.stack];
   if (!number) {
-    sites_.push_back({device_id(place), birth.stack, 0, 0, 0, 0, 0, birth.id, 0, birth.id});
+    sites_.push_back({device_id(place), birth.stack, 0, 0, 0, 0, 0, birth.id, 0, birth.id,
+                      gauge_of(place), birth.place, 0, birth.time});
     number = sites_.size();
   }
   Site& site = sites_[number - 1];
@@ -53,7 +68,13 @@ uint32_t Ledger::allocate(Place place, Record& birth) {
   if (site.live_bytes > site.highest_bytes) {
     site.highest_bytes = site.live_bytes;
     ++site.new_highs;
+    site.largest_bytes = std::max<uint64_t>(site.largest_bytes, birth.size);
   }
+  if (site.live_blocks > site.most_blocks) {
+    site.most_blocks = site.live_blocks;
+    site.fullest_block = birth.id;
+  }
+  gauges_[site.gauge].add(birth);
   block = {birth, key(place, birth.address), log_.last_position(), number - 1, false};
   return number - 1;
 }
@@ -75,6 +96,9 @@ void Ledger::write_end(Block& block, Kind kind, Record& event) {
     Site& site = sites_[block.site];
     --site.live_blocks;
     site.live_bytes -= birth.size;
+    site.longest_life = std::max(site.longest_life, last_block_ - birth.id);
+    site.total_life += last_block_ - birth.id;
+    gauges_[site.gauge].remove(birth, event);
     host_tensor_bytes_ -= birth.place ? 0 : birth.size;
   }
 }
@@ -99,17 +123,45 @@ void Ledger::reserve(Place place, Record event) {
   event.place = place_id(place);
   event.id = std::max<int64_t>(0, last.id + event.size);
   log_.append(last = event);
+  gauges_[gauge_of(place)].reserved = event.id;
+}
+
+void Ledger::refuse(Place place, Record event) {
+  event.kind = kOutOfMemory;
+  event.place = place_id(place);
+  log_.append(event);
+  log_.is_no_helper();
+  gauges_[gauge_of(place)].refuse(event, last_block_);
+}
+
+void Ledger::end_step(const Record& mark) {
+  Record tick = mark;
+  tick.kind = kOldStep;
+  tick.id = mark.size;
+  tick.size = last_block_;
+  size_t capacity = history_capacity();
+  ticks_.add(tick, capacity);
+  for (Gauge& gauge : gauges_) gauge.end_period(mark.time, capacity);
+  log_.is_no_helper();
 }
 
 void Ledger::carry_into_new_segment() {
-  auto carry = [&](Record record) {
-    record.flags |= kCarried;
-    log_.append(record);
-  };
-  last_reserve_.for_each(carry);
+  int64_t time = now();
+  last_reserve_.for_each([&](Record& record) { log_.carry(record); });
   blocks_.for_each([&](Block& block) {
-    if (!block.pending) carry(block.birth);
+    if (!block.pending) log_.carry(block.birth);
   });
+  ticks_.carry(log_);
+  for (Gauge& gauge : gauges_) {
+    gauge.end_period(time, history_capacity());  // a job that marks no steps has no other periods
+    gauge.carry(log_, time);
+  }
+  for (const Site& site : sites_) {
+    if (site.allocations < 3) continue;
+    log_.carry(SiteRecord{kOldSite, 0, site.place, site.stack, uint32_t(site.most_blocks),
+                          float(site.total_life), site.first_time, site.allocations, site.first_block,
+                          site.fullest_block, site.longest_life, site.largest_bytes});
+  }
 }
 
 std::vector<Record> Ledger::live_blocks(const std::string& device, uint32_t stack) {

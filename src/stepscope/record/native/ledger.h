@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "flat_map.h"
+#include "history.h"
 #include "log_writer.h"
 #include "recorder.h"
 
@@ -16,6 +17,10 @@ struct Site {
   int64_t live_blocks, live_bytes, highest_bytes;
   uint64_t allocations, new_highs;
   uint64_t first_block, previous_block, last_block;  // ids count all allocations, so they tell time
+  uint16_t gauge, place;
+  // For `SiteRecord`: the blocks that survive dropped segments do not tell what came and went.
+  int64_t most_blocks, first_time;
+  uint64_t fullest_block, longest_life, total_life, largest_bytes;
 };
 
 struct Block {
@@ -35,6 +40,9 @@ class Ledger {
   void free(Block& block, Record& event);
   void release(Block& block, Record& event);
   void reserve(Place place, Record event);
+  void refuse(Place place, Record event);
+  // `mark` is a step record whose `size` is the number of the step that it ends.
+  void end_step(const Record& mark);
 
   Block* find(Place place, uint64_t address) { return blocks_.find(key(place, address)); }
   uint16_t place_id(Place place);
@@ -55,6 +63,8 @@ class Ledger {
   }
 
   void write_end(Block& block, Kind kind, Record& event);
+  uint16_t gauge_of(Place place);
+  size_t history_capacity() const;
 
   LogWriter& log_;
   FlatMap<Block> blocks_;
@@ -63,6 +73,9 @@ class Ledger {
   std::vector<Site> sites_;
   FlatMap<uint16_t> places_;
   FlatMap<Record> last_reserve_;  // by device
+  std::vector<Gauge> gauges_;
+  FlatMap<uint16_t> gauge_numbers_;  // by device
+  Ticks ticks_;
   uint64_t last_block_ = 0;
   int64_t host_tensor_bytes_ = 0;
 };

@@ -5,15 +5,24 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstddef>
 #include <cstdio>
-#include <numeric>
+#include <optional>
 
 namespace stepscope {
 namespace {
 
 constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack
+
+// A job may write these in every step. The other notes are bounded by the size of its code.
+constexpr std::string_view kPassingNotes[] = {"label", "marker", "snapshot", "role", "module_name"};
+
+std::string_view kind_of(std::string_view note) {
+  size_t start = note.find('"', note.find(':')) + 1;
+  return note.substr(start, note.find('"', start) - start);
+}
 
 }  // namespace
 
@@ -34,13 +43,17 @@ std::string quoted(std::string_view text) {
 bool LogWriter::open_folder() {
   if (failed_) return false;
   if (opened()) return true;
-  char host[256] = {};
-  gethostname(host, sizeof host - 1);
+  std::string host = host_name();
   // The time tells apart two lives of one pid, before and after an exec.
   std::string folder = settings_.parent_folder + "/" + host + "-" + std::to_string(getpid()) + "-" +
                        std::to_string(now());
-  if (mkdir(folder.c_str(), 0777)) return fail(errno);
+  {
+    Space::Claim claim(space_, kProcessBytes, true);
+    if (mkdir(folder.c_str(), 0777)) return fail(errno);
+  }
   folder_ = folder;
+  helper_ = space_.has_log_of(getppid());
+  if (helper_) ::close(open((folder + kHelperFile).c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
   notes_fd_ = open((folder + "/notes.jsonl").c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
   if (notes_fd_ < 0) return fail(errno);
   note("{\"note\":\"identity\",\"host\":" + quoted(host) + ",\"pid\":" + std::to_string(getpid()) +
@@ -49,36 +62,83 @@ bool LogWriter::open_folder() {
   return !failed_;
 }
 
+void LogWriter::is_no_helper() {
+  if (helper_) unlink((folder_ + kHelperFile).c_str());
+  helper_ = false;
+}
+
+// The first notes of each kind describe the job's set-up, and stay for good.
+bool LogWriter::goes_with_segment(std::string_view line) {
+  auto kind = std::find(std::begin(kPassingNotes), std::end(kPassingNotes), kind_of(line));
+  if (kind == std::end(kPassingNotes)) return false;
+  uint64_t& written = passing_bytes_[kind - kPassingNotes];
+  if (written < std::min<uint64_t>(space_.share() / 16, 16 << 20)) {
+    written += line.size();
+    return false;
+  }
+  written = UINT64_MAX;
+  return segment_fd_ >= 0 || advance();
+}
+
 void LogWriter::note(std::string line) {
   if (!open_folder()) return;
   line += '\n';
+  if (helper_ && (kind_of(line) == "rank" || kind_of(line) == "module")) is_no_helper();
+  int fd = notes_fd_;
+  if (goes_with_segment(line)) {
+    if (segment_notes_fd_ < 0) {
+      segment_notes_fd_ = open(segment_path(segment_number_, "jsonl").c_str(),
+                               O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+    }
+    if ((fd = segment_notes_fd_) < 0) return void(fail(errno));
+    fresh_records_ += line.size() / sizeof(Record) + 1;
+  }
+  if (failed_) return;
+  std::optional<Space::Claim> claim;
+  if (line.size() > claimed_for_notes_) {
+    claimed_for_notes_ = line.size() + kNotesChunk;
+    claim.emplace(space_, claimed_for_notes_);
+  }
+  claimed_for_notes_ -= line.size();
   for (size_t done = 0; done < line.size();) {
-    ssize_t count = write(notes_fd_, line.data() + done, line.size() - done);
+    ssize_t count = write(fd, line.data() + done, line.size() - done);
     if (count < 0 && errno != EINTR) return void(fail(errno));
     if (count > 0) done += count;
   }
 }
 
-std::string LogWriter::segment_path(uint64_t number) const {
+std::string LogWriter::segment_path(uint64_t number, const char* suffix) const {
   char name[32];
-  snprintf(name, sizeof name, "/%08llu.log", static_cast<unsigned long long>(number));
+  snprintf(name, sizeof name, "/%08llu.%s", static_cast<unsigned long long>(number), suffix);
   return folder_ + name;
+}
+
+uint64_t LogWriter::segment_bytes() const {
+  return std::min(settings_.segment_bytes, std::max<uint64_t>(space_.share() / 8, 16 << 10));
 }
 
 bool LogWriter::advance() {
   if (!open_folder()) return false;
   unmap();
   // Each unmapping flushes the job's TLB, so windows widen once the log is under way.
-  window_bytes_ = std::min<uint64_t>(1 << 20, settings_.segment_bytes / 4) & ~0xffffULL;
-  window_bytes_ = std::clamp<uint64_t>(mapped_through_, 1 << 16, std::max<uint64_t>(window_bytes_, 1 << 16));
+  static const uint64_t page = sysconf(_SC_PAGESIZE);
+  window_bytes_ = std::min(std::clamp<uint64_t>(mapped_through_, 1 << 16, 1 << 20), segment_bytes() / 4);
+  window_bytes_ = std::max(window_bytes_ / page * page, page);
   if (segment_fd_ < 0) {
-    segment_fd_ = open(segment_path(++segment_number_).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    // Until a segment has all that it carries, it must not pass for the newest.
+    const char* suffix = segment_number_++ ? "part" : "log";
+    segment_fd_ = open(segment_path(segment_number_, suffix).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     if (segment_fd_ < 0) return fail(errno);
     mapped_through_ = 0;
   }
   // Writing to a page that the disk cannot back raises SIGBUS, so claim the space first.
   int error;
-  while ((error = posix_fallocate(segment_fd_, mapped_through_, window_bytes_)) == EINTR) continue;
+  {
+    Space::Claim claim(space_, window_bytes_);
+    while ((error = posix_fallocate(segment_fd_, mapped_through_, window_bytes_)) == EINTR) continue;
+  }
+  // Many live blocks make a segment longer, or carrying them would be most of the work.
+  full_at_ = std::max(segment_bytes() / sizeof(Record), carried_ / 4);
   if (error) return fail(error);
   void* window =
       mmap(nullptr, window_bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, segment_fd_, mapped_through_);
@@ -110,16 +170,15 @@ void LogWriter::close_segment() {
   unmap();
   ::close(segment_fd_);
   segment_fd_ = -1;
-  closed_sizes_.push_back(mapped_through_);
+  if (segment_notes_fd_ >= 0) ::close(segment_notes_fd_);
+  segment_notes_fd_ = -1;
 }
 
-void LogWriter::drop_old_segments() {
-  uint64_t total = std::accumulate(closed_sizes_.begin(), closed_sizes_.end(),
-                                   mapped_through_ + settings_.segment_bytes + window_bytes_);
-  for (; !failed_ && total > settings_.max_bytes && !closed_sizes_.empty(); closed_sizes_.pop_front()) {
-    unlink(segment_path(segment_number_ - closed_sizes_.size()).c_str());
-    total -= closed_sizes_.front();
-  }
+void LogWriter::publish_segment(uint64_t carried) {
+  fresh_records_ = 0;
+  carried_ = carried;
+  if (segment_fd_ < 0 && !advance()) return;
+  if (rename(segment_path(segment_number_, "part").c_str(), segment_path(segment_number_).c_str())) fail(errno);
 }
 
 bool LogWriter::fail(int error) {
@@ -127,8 +186,8 @@ bool LogWriter::fail(int error) {
   dprintf(STDERR_FILENO, "stepscope: recording ends here, and the job goes on: cannot write to %s: %s\n",
           settings_.parent_folder.c_str(), strerror(error));
   // The newest header is already on disk, so it can take the cause even when nothing else fits.
-  uint64_t number = segment_number_ - (mapped_through_ == 0);
-  int fd = open(segment_path(number).c_str(), O_WRONLY | O_CLOEXEC);
+  int fd = mapped_through_ ? open(segment_path(segment_number_).c_str(), O_WRONLY | O_CLOEXEC) : -1;
+  if (fd < 0) fd = open(segment_path(segment_number_ - 1).c_str(), O_WRONLY | O_CLOEXEC);
   if (fd >= 0) {
     uint32_t code = error;
     [[maybe_unused]] ssize_t ignored = pwrite(fd, &code, sizeof code, offsetof(Record, detail));

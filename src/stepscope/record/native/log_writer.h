@@ -4,20 +4,20 @@
 
 #include <atomic>
 #include <cstring>
-#include <deque>
 #include <string>
 #include <string_view>
 
 #include "clock.h"
 #include "record.h"
+#include "space.h"
 
 namespace stepscope {
 
 struct LogSettings {
   std::string parent_folder;
   std::string first_note;
-  uint64_t segment_bytes;
-  uint64_t max_bytes;
+  uint64_t segment_bytes;  // at most
+  uint64_t max_bytes;      // for the logs of all processes
 };
 
 std::string quoted(std::string_view text);
@@ -25,7 +25,8 @@ std::string quoted(std::string_view text);
 // Not thread-safe. After a failure, which it reports on stderr, every call does nothing.
 class LogWriter {
  public:
-  explicit LogWriter(LogSettings settings) : settings_(std::move(settings)) {}
+  explicit LogWriter(LogSettings settings)
+      : settings_(std::move(settings)), space_(settings_.parent_folder, settings_.max_bytes) {}
 
   void append(const Record& record) {
     if (cursor_ == window_end_ && !advance()) return;
@@ -49,17 +50,27 @@ class LogWriter {
 
   void note(std::string line);
 
-  bool segment_is_full() const {
-    return fresh_records_ * sizeof(Record) >= settings_.segment_bytes;
-  }
+  // The process has steps, a model or a rank, so its log is never dropped whole.
+  void is_no_helper();
+
+  bool segment_is_full() const { return fresh_records_ >= full_at_; }
   // `carry` appends the state that lets the new segment be read without the older ones.
   template <typename Carry>
   void rotate(Carry carry) {
     close_segment();
+    uint64_t before = appended_;
     carry();
-    fresh_records_ = 0;
-    drop_old_segments();
+    publish_segment(appended_ - before);
   }
+  template <typename Any>
+  void carry(const Any& any) {
+    static_assert(sizeof(Any) == sizeof(Record));
+    Record record;
+    memcpy(&record, &any, sizeof record);
+    record.flags |= kCarried;
+    append(record);
+  }
+  uint64_t segment_bytes() const;
 
   void close();
   void abandon();  // in a forked child: let go of the parent's files without touching them
@@ -73,22 +84,27 @@ class LogWriter {
   bool advance();
   void unmap();
   void close_segment();
-  void drop_old_segments();
+  void publish_segment(uint64_t carried);
+  bool goes_with_segment(std::string_view line);
   bool fail(int error);
-  std::string segment_path(uint64_t number) const;
+  std::string segment_path(uint64_t number, const char* suffix = "log") const;
 
   LogSettings settings_;
+  Space space_;
   std::string folder_;
   int notes_fd_ = -1;
   int segment_fd_ = -1;
+  int segment_notes_fd_ = -1;
   uint64_t segment_number_ = 0;
   uint64_t mapped_through_ = 0;  // file offset of the window's end
   uint64_t window_bytes_ = 0;    // only this much is mapped, so the job's memory stays flat
   uint64_t fresh_records_ = 0, appended_ = 0, in_window_ = 0;
-  std::deque<uint64_t> closed_sizes_;  // of the segments kept, oldest first
+  uint64_t carried_ = 0, full_at_ = 1024;  // in records
+  uint64_t claimed_for_notes_ = 0;
+  uint64_t passing_bytes_[8] = {};  // by kind of note
   Record* cursor_ = nullptr;
   Record* window_end_ = nullptr;
-  bool failed_ = false;
+  bool failed_ = false, helper_ = false;
 };
 
 }  // namespace stepscope

@@ -66,9 +66,9 @@ PyObject* read_clock(PyObject*, PyObject*) {
 
 PyObject* step(PyObject*, PyObject* args) {
   const char* source;
-  ull identity;
-  if (!PyArg_ParseTuple(args, "sK", &source, &identity)) return nullptr;
-  mark_step(source, identity);
+  ull identity, number = 0;
+  if (!PyArg_ParseTuple(args, "sK|K", &source, &identity, &number)) return nullptr;
+  mark_step(source, identity, number);
   Py_RETURN_NONE;
 }
 

@@ -20,6 +20,9 @@ enum Kind : uint8_t {
   kOperatorEnd,
   kAccess,
   kNativeStack,
+  kOldStep = 32,
+  kOldLevels,
+  kOldSite,
 };
 
 enum Flag : uint8_t {
@@ -50,5 +53,24 @@ struct Record {
   uint32_t forward_stack;
 };
 static_assert(sizeof(Record) == 64);
+
+// A device's allocated bytes over a period that ends at `time`.
+struct LevelsRecord {
+  uint8_t kind, flags;
+  uint16_t place;
+  uint32_t unused;
+  int64_t reserved;  // at the highest
+  int64_t time, low, low_time, high, high_time, last;
+};
+
+// An allocation site's past. Block ids count all allocations, so lives are measured in them.
+struct SiteRecord {
+  uint8_t kind, flags;
+  uint16_t place;
+  uint32_t stack, most_blocks;
+  float total_life;
+  int64_t time;  // of its first block
+  uint64_t allocations, first_block, fullest_block, longest_life, largest_bytes;
+};
 
 }  // namespace stepscope

@@ -144,13 +144,15 @@ void stop_recording() {
 }
 
 // A step record's id counts the marks of its source, so numbers survive dropped segments.
-void mark_step(const std::string& source, uint64_t identity) {
+// `step` is the number of the step that this mark ends, or 0 if it ends none.
+void mark_step(const std::string& source, uint64_t identity, uint64_t step) {
   if (Locked recording{}) {
-    Record event = block_event(*recording, identity, 0);
+    Record event = block_event(*recording, identity, step);
     event.kind = kStep;
     event.detail = recording->names.text(source);
     event.id = ++recording->steps_by_source[mix(mix(0, identity), event.detail)];
     recording->log.append(event);
+    if (step) recording->ledger.end_step(event);
   }
 }
 
@@ -230,10 +232,7 @@ void on_unreserve(Place place, uint64_t address, uint64_t size) { on_reserve(pla
 
 void on_out_of_memory(Place place, uint64_t requested, int64_t device_free) {
   if (Locked recording{}) {
-    Record event = block_event(*recording, device_free, requested);
-    event.kind = kOutOfMemory;
-    event.place = recording->ledger.place_id(place);
-    recording->log.append(event);
+    recording->ledger.refuse(place, block_event(*recording, device_free, requested));
   }
 }
 

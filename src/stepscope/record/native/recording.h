@@ -81,6 +81,6 @@ class Locked {
 
 void start_recording(LogSettings settings);
 void stop_recording();
-void mark_step(const std::string& source, uint64_t identity);
+void mark_step(const std::string& source, uint64_t identity, uint64_t step);
 
 }  // namespace stepscope

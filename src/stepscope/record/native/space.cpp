@@ -1,0 +1,163 @@
+#include "space.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <deque>
+#include <string_view>
+#include <vector>
+
+namespace stepscope {
+namespace {
+
+constexpr std::string_view kOverNote =
+    "The run needed more than --max-size, even with all old detail dropped: the live blocks, "
+    "stacks and latest events of its processes do not fit. They were kept. Raise --max-size.";
+constexpr std::string_view kHelpersNote =
+    "The logs of the oldest finished worker processes were dropped to stay under --max-size.";
+
+std::vector<std::string> names_in(const std::string& folder) {
+  std::vector<std::string> names;
+  if (DIR* listing = opendir(folder.c_str())) {
+    while (dirent* entry = readdir(listing)) {
+      if (entry->d_name[0] != '.') names.push_back(entry->d_name);
+    }
+    closedir(listing);
+  }
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+void leave_note(const std::string& path, std::string_view text) {
+  int fd = open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (fd < 0) return;
+  [[maybe_unused]] ssize_t ignored = write(fd, text.data(), text.size());
+  close(fd);
+}
+
+struct Log {
+  struct Segment {
+    std::string stem;
+    uint64_t bytes;
+  };
+  std::string path;
+  std::deque<Segment> segments;  // oldest first
+  uint64_t bytes = kProcessBytes;
+  long long born = 0;
+  bool helper = false, ended = false;
+};
+
+// A folder is named HOST-PID-TIME. Only its own host can tell whether the process has ended.
+Log read_log(const std::string& parent, const std::string& name, const std::string& host) {
+  Log log{parent + "/" + name};
+  int pid = 0, end = 0;
+  if (name.compare(0, host.size(), host) == 0 &&
+      sscanf(name.c_str() + host.size(), "-%d-%lld%n", &pid, &log.born, &end) == 2 &&
+      host.size() + end == name.size()) {
+    log.ended = kill(pid, 0) && errno == ESRCH;
+  }
+  uint64_t pending = 0;  // a segment's notes sort just before it
+  for (const std::string& file : names_in(log.path)) {
+    struct stat status;
+    if (stat((log.path + "/" + file).c_str(), &status)) continue;
+    log.bytes += status.st_size;
+    log.helper |= "/" + file == kHelperFile;
+    size_t dot = file.find('.');
+    std::string suffix = dot == file.npos ? "" : file.substr(dot);
+    if (suffix == ".log") log.segments.push_back({file.substr(0, dot), pending + status.st_size});
+    pending = suffix == ".jsonl" ? status.st_size : 0;
+  }
+  if (!log.ended) log.bytes += kNotesChunk;
+  return log;
+}
+
+}  // namespace
+
+std::string host_name() {
+  char host[256] = {};
+  gethostname(host, sizeof host - 1);
+  return host;
+}
+
+bool Space::has_log_of(int pid) const {
+  std::string prefix = host_name() + "-" + std::to_string(pid) + "-";
+  auto names = names_in(folder_);
+  return std::any_of(names.begin(), names.end(), [&](auto& name) { return name.rfind(prefix, 0) == 0; });
+}
+
+Space::Claim::Claim(Space& space, uint64_t bytes, bool new_process) {
+  int error = errno;
+  fd_ = open((space.folder_ + "/space").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+  // A process that a debugger has stopped must not stop the others.
+  for (int tries = 0; tries < 2000 && flock(fd_, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK; ++tries) {
+    usleep(200);
+  }
+  Tally tally{};
+  if (pread(fd_, &tally, sizeof tally, 0) != sizeof tally) tally = {};
+  if (tally.bytes + bytes > space.limit_) tally = space.make_room(bytes);
+  tally.bytes += bytes;
+  tally.processes += new_process;
+  space.processes_ = std::max<uint64_t>(tally.processes, 1);
+  [[maybe_unused]] ssize_t ignored = pwrite(fd_, &tally, sizeof tally, 0);
+  errno = error;
+}
+
+Space::Claim::~Claim() {
+  if (fd_ >= 0) close(fd_);
+}
+
+// Frees more than is wanted, because counting is slow where there are many ranks.
+Space::Tally Space::make_room(uint64_t wanted) {
+  std::vector<Log> logs;
+  std::string host = host_name();
+  Tally tally{};
+  uint64_t in_ended_helpers = 0;
+  for (const std::string& name : names_in(folder_)) {
+    struct stat status;
+    if (stat((folder_ + "/" + name).c_str(), &status) || !S_ISDIR(status.st_mode)) continue;
+    const Log& log = logs.emplace_back(read_log(folder_, name, host));
+    tally.bytes += log.bytes;
+    tally.processes += !log.ended;
+    in_ended_helpers += log.ended && log.helper ? log.bytes : 0;
+  }
+  std::sort(logs.begin(), logs.end(), [](auto& a, auto& b) { return a.born < b.born; });
+
+  auto is_full = [&] { return tally.bytes + wanted > limit_ - limit_ / 8; };
+  auto drop_helpers = [&](uint64_t spared) {
+    for (Log& log : logs) {
+      if (!log.ended || !log.helper || !log.bytes || in_ended_helpers <= spared || !is_full()) continue;
+      for (const std::string& file : names_in(log.path)) unlink((log.path + "/" + file).c_str());
+      rmdir(log.path.c_str());
+      tally.bytes -= log.bytes;
+      in_ended_helpers -= log.bytes;
+      log = {"", {}, 0};
+      leave_note(folder_ + "/note-workers.txt", kHelpersNote);
+    }
+  };
+  drop_helpers(limit_ / 4);
+  while (is_full()) {
+    Log* largest = nullptr;
+    for (Log& log : logs) {
+      if (log.segments.size() > 1 && (!largest || log.bytes > largest->bytes)) largest = &log;
+    }
+    if (!largest) break;
+    Log::Segment oldest = largest->segments.front();
+    largest->segments.pop_front();
+    for (const char* suffix : {".log", ".jsonl"}) unlink((largest->path + "/" + oldest.stem + suffix).c_str());
+    largest->bytes -= oldest.bytes;
+    tally.bytes -= oldest.bytes;
+  }
+  drop_helpers(0);
+  // Logs may borrow from the tables' room: they are at their largest only as a segment opens.
+  if (tally.bytes + wanted > limit_ + limit_ / 2) leave_note(folder_ + "/note-size.txt", kOverNote);
+  return tally;
+}
+
+}  // namespace stepscope
