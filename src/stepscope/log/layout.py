@@ -63,9 +63,9 @@ class Kind(enum.IntEnum):
     OPERATOR_END = 9  # id: operator
     ACCESS = 10  # id: block; stack: argument or result index; detail: dtype and shape
     NATIVE_STACK = 11  # id: block; detail: its C frames
-    OLD_STEP = 32  # id: step; time: its end; size: the last block by then; detail: source
-    OLD_LEVELS = 33  # a device's least, most and last bytes in a period; see LEVELS_FIELDS
-    OLD_SITE = 34  # see SITE_FIELDS
+    OLD_STEP = 24  # id: step; time: its end; size: the last block by then; detail: source
+    OLD_LEVELS = 25  # a device's least, most and last bytes in a period; see LEVELS_FIELDS
+    OLD_SITE = 26  # see SITE_FIELDS
 
 
 class Flag(enum.IntEnum):

@@ -20,7 +20,7 @@ enum Kind : uint8_t {
   kOperatorEnd,
   kAccess,
   kNativeStack,
-  kOldStep = 32,
+  kOldStep = 24,
   kOldLevels,
   kOldSite,
 };

@@ -101,7 +101,9 @@ Space::Claim::Claim(Space& space, uint64_t bytes, bool new_process) {
   }
   Tally tally{};
   if (pread(fd_, &tally, sizeof tally, 0) != sizeof tally) tally = {};
-  if (tally.bytes + bytes > space.limit_) tally = space.make_room(bytes);
+  // Workers end without a word, and would otherwise shrink the others' share for good.
+  bool has_doubled = new_process && tally.processes >= 8 && !(tally.processes & (tally.processes - 1));
+  if (has_doubled || tally.bytes + bytes > space.limit_) tally = space.make_room(bytes);
   tally.bytes += bytes;
   tally.processes += new_process;
   space.processes_ = std::max<uint64_t>(tally.processes, 1);
@@ -121,7 +123,11 @@ Space::Tally Space::make_room(uint64_t wanted) {
   uint64_t in_ended_helpers = 0;
   for (const std::string& name : names_in(folder_)) {
     struct stat status;
-    if (stat((folder_ + "/" + name).c_str(), &status) || !S_ISDIR(status.st_mode)) continue;
+    if (stat((folder_ + "/" + name).c_str(), &status)) continue;
+    if (!S_ISDIR(status.st_mode)) {
+      tally.bytes += status.st_size;
+      continue;
+    }
     const Log& log = logs.emplace_back(read_log(folder_, name, host));
     tally.bytes += log.bytes;
     tally.processes += !log.ended;
