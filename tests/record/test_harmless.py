@@ -4,10 +4,12 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from support import KiB, python, record, report_of, write_script
 
+from stepscope.log.lives import status_fields
 from stepscope.store.run import open_run
 
 pytestmark = pytest.mark.job
@@ -100,7 +102,12 @@ def test_run_opens_while_running_and_after_its_launcher_is_killed_too(tmp_path):
         running = report_of(open_run(tmp_path / "run"))
         os.killpg(launcher.pid, signal.SIGKILL)
 
-    assert report_of(open_run(tmp_path / "run")) == running
+    while status_fields(running["processes"][0]["pid"]):  # the kill takes a moment
+        time.sleep(0.05)
+    killed = report_of(open_run(tmp_path / "run"))
+    assert "ended abruptly" in killed["processes"][0]["crash"]["summary"]
+    assert [{**process, "crash": None} for process in killed["processes"]] == running["processes"]
+    assert killed["findings"] == running["findings"]
     assert running["processes"][0]["steps"] == 12
     assert running["findings"][0]["bytes"] == 64 * KiB
 
