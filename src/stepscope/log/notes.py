@@ -96,6 +96,15 @@ class Rank(Note):
 
 
 @dataclass(frozen=True)
+class Group(Note):
+    """A process group that the process belongs to."""
+
+    kind = "group"
+    name: str
+    members: tuple[int, ...]  # global ranks, in the group's order
+
+
+@dataclass(frozen=True)
 class TimedStep(Note):
     """A step that was profiled."""
 

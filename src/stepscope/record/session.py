@@ -17,6 +17,7 @@ from stepscope.log.notes import Gap, Source
 from stepscope.log.options import DEFAULT_OPERATOR_EVENTS, DEFAULT_OPERATOR_STEPS, Options, Steps
 from stepscope.log.user_code import is_user_file
 from stepscope.record import core, devices, last_words, limits, ranks
+from stepscope.record.collectives import Collectives
 from stepscope.record.profiling import Cycle
 from stepscope.record.profiling_window import Window
 from stepscope.record.roles import Roles
@@ -68,6 +69,9 @@ class Session:
                 self.roles.attach()
         with self.guarded("Finding the rank"):
             ranks.watch()
+        if not self.for_cycle:
+            with self.guarded("Recording collectives"):
+                Collectives(self).attach()
         if self.options.overflow and not self.for_cycle:
             with self.guarded("The overflow check"):
                 from stepscope.record.overflow.checker import Checker  # needs torch

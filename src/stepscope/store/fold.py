@@ -19,6 +19,7 @@ from stepscope.log.overflow_notes import OVERFLOW_TABLES
 from stepscope.store.clocks import write_steps
 from stepscope.store.endings import note_endings
 from stepscope.store.fold_history import History
+from stepscope.store.fold_collectives import CollectiveFold
 from stepscope.store.fold_memory import MemoryFold
 from stepscope.store.fold_operators import OperatorFold
 from stepscope.store.fold_profile import NO_STEPS, write_profile_tables
@@ -137,6 +138,7 @@ def _fold_process(log: Path, folder: Path, cwd: str | None) -> Process:
     history = None
     with TableWriter(folder) as writer:
         memory, operators = MemoryFold(writer, notes), OperatorFold(writer, notes)
+        collectives = CollectiveFold(writer, notes)
         for index, records in enumerate(read_segments(log)):
             notes.refresh()
             _read_header(records, index, process)
@@ -148,6 +150,7 @@ def _fold_process(log: Path, folder: Path, cwd: str | None) -> Process:
             if history:
                 records = history.add(records)
             memory.add(records, operators.add(records), operators.names())
+            collectives.add(records)
             _write_marks(writer, records[records["kind"] == Kind.STEP], notes)
             _write_native_stacks(writer, records[records["kind"] == Kind.NATIVE_STACK], notes)
             has_stack = ~np.isin(records["kind"], (Kind.ACCESS, Kind.HEADER))
@@ -156,6 +159,7 @@ def _fold_process(log: Path, folder: Path, cwd: str | None) -> Process:
         memory.finish()
         operators.finish()
         notes.add_passing(dropped=history is not None)
+        collectives.finish()
         for kind, table in _NOTE_TABLES.items():
             writer.add_rows(table, notes.of[kind])
             for key in ("stack", "earlier_stack", "forward_stack"):

@@ -23,6 +23,9 @@ enum Kind : uint8_t {
   kOldStep = 24,
   kOldLevels,
   kOldSite,
+  kCollective = 32,  // from here on, written by adapters
+  kCollectiveEnd,
+  kStall,
 };
 
 enum Flag : uint8_t {

@@ -3,6 +3,9 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
+
+#include "record.h"
 
 #define STEPSCOPE_API __attribute__((visibility("default")))
 
@@ -36,6 +39,10 @@ STEPSCOPE_API void on_unreserve(Place place, uint64_t address, uint64_t size);
 
 // A request was refused. `device_free` is what the driver had left, or -1 if unknown.
 STEPSCOPE_API void on_out_of_memory(Place place, uint64_t requested, int64_t device_free);
+
+// Appends a record. The time and `detail`, which names `text`, are filled in, and with
+// `with_stack` the caller's thread and stack too.
+STEPSCOPE_API void on_record(Record record, const std::string& text, bool with_stack);
 
 // An autograd node, as RecordFunction numbers it. A negative number stands for none.
 struct NodeId {

@@ -1,0 +1,1 @@
+"""How a job's ranks differ: each is summarised alone, and only the summaries are compared."""

@@ -1,0 +1,83 @@
+"""Finds the ranks that their peers wait for. The late rank is the one that waits least."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepscope.analysis.ranks.pace import Pace, Times
+from stepscope.store.tables import Ints
+
+_LEAST_SHARE = 0.15  # of a step
+_LEAST_HOST_NS = 3e6  # below this, a host's scheduler decides who is late
+_LEAST_DEVICE_NS = 1e6
+_FEWEST_STEPS = 5
+# A profile is often shorter than that. Every step must then be late, and by more.
+_SHORT_PROFILE_SHARE = 0.25
+_FEWEST_PROFILED_ON_CPU = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Lateness:
+    index: int  # among the peers
+    steps: Ints  # those in which it was late
+    judged: int  # how many steps were judged from the first of those to the last
+    late_ns: float  # medians over those steps
+    step_ns: float
+    starved: bool  # it has no more work than its peers, but waits for a core
+
+
+def find_late(paces: Sequence[Pace]) -> list[Lateness]:
+    steps = reduce(np.intersect1d, (pace.steps for pace in paces))
+    if len(paces) < 2 or not len(steps):
+        return []
+    slots = [np.searchsorted(pace.steps, steps) for pace in paces]
+    duration, waiting, working = (
+        np.array([getattr(pace, name)[at] for pace, at in zip(paces, slots, strict=True)])
+        for name in ("duration", "waiting", "working")
+    )
+    # Of two middle values, the one that a prompt rank has: half of the ranks may be late.
+    step_ns = np.median(duration, axis=0)
+    late_ns = np.sort(waiting, axis=0)[len(paces) // 2] - waiting
+    extra_ns = working - np.sort(working, axis=0)[(len(paces) - 1) // 2]
+    share, fewest = _demands(paces[0].device, len(steps))
+    floor = _LEAST_HOST_NS if paces[0].device in (None, "cpu") else _LEAST_DEVICE_NS
+    least_ns = np.maximum(share * step_ns, floor)
+
+    found = []
+    for index in range(len(paces)):
+        is_late = late_ns[index] >= least_ns
+        is_busy = extra_ns[index] >= np.maximum(late_ns[index] / 2, floor)
+        for starved, flags in ((False, is_late & is_busy), (True, is_late)):
+            if window := _longest_spell(flags, fewest):
+                chosen = window.start + np.flatnonzero(flags[window])
+                figures = _median(late_ns[index], chosen), _median(step_ns, chosen)
+                judged = window.stop - window.start
+                found.append(Lateness(index, steps[chosen], judged, *figures, starved))
+                break
+    return found
+
+
+def _demands(device: str | None, steps: int) -> tuple[float, float]:
+    """The share of a step that counts as late, and the score that a spell needs."""
+    if device and steps < _FEWEST_STEPS:
+        return _SHORT_PROFILE_SHARE, max(steps, _FEWEST_PROFILED_ON_CPU if device == "cpu" else 1)
+    # The longest run of bad luck grows with the logarithm of the number of steps.
+    return _LEAST_SHARE, max(_FEWEST_STEPS, 1.5 * math.log2(steps))
+
+
+def _longest_spell(is_late: NDArray[np.bool_], fewest: float) -> slice | None:
+    """The range with the best score, where a late step adds 1 and a prompt one takes off 2."""
+    scores = np.append(0, np.cumsum(np.where(is_late, 1, -2)))
+    gains = scores - np.minimum.accumulate(scores)
+    stop = int(gains.argmax())
+    return slice(int(scores[: stop + 1].argmin()), stop) if gains[stop] >= fewest else None
+
+
+def _median(times: Times, chosen: Ints) -> float:
+    return float(np.median(times[chosen]))

@@ -1,0 +1,20 @@
+// Lets an adapter write records of its own kinds.
+#include "recorder.h"
+#include "recording.h"
+
+namespace stepscope {
+
+void on_record(Record record, const std::string& text, bool with_stack) {
+  if (Locked recording{}) {
+    if (with_stack) {
+      ThreadContext& thread = this_thread();
+      record.thread = thread.id;
+      record.stack = recording->whence(thread).stack;
+    }
+    record.detail = recording->names.text(text);
+    record.time = now();
+    recording->log.append(record);
+  }
+}
+
+}  // namespace stepscope
