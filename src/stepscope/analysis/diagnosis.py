@@ -16,6 +16,8 @@ from stepscope.analysis.memory.peak import Peak, Snapshot, find_peaks, find_snap
 from stepscope.analysis.memory.waste import find_waste
 from stepscope.analysis.merging import merge_findings, merge_notes
 from stepscope.analysis.overflow.verdict import Origin, find_origins, judge_origins
+from stepscope.analysis.ranks.summary import RankSummary, summarise_rank
+from stepscope.analysis.ranks.verdict import compare_ranks
 from stepscope.analysis.timing.profile import Timing, analyse_time
 from stepscope.log.options import FINDING_KINDS
 from stepscope.store.manifest import Manifest
@@ -67,6 +69,7 @@ class _Reduced:
     verdict: Verdict
     distinct_origin: str | None
     overflows: list[Origin]
+    among_ranks: RankSummary
 
 
 def diagnose(run: Run, asked: frozenset[str] = frozenset(), map_ranks: Map = in_turn) -> Diagnosis:
@@ -91,6 +94,7 @@ def diagnose(run: Run, asked: frozenset[str] = frozenset(), map_ranks: Map = in_
     verdict.notes += _how_it_ended(run.manifest)
     verdict.extend(find_hang(run.manifest.stalls))
     verdict.extend(_merge(list(reduced.values())))
+    verdict.extend(compare_ranks([one.among_ranks for one in reduced.values()]))
     findings = [
         one if one.ranks or one.rank is None else replace(one, ranks=(one.rank,))
         for one in verdict.findings
@@ -108,7 +112,8 @@ def _reduce(part: Part, asked: frozenset[str]) -> _Reduced:
     summary, verdict = _diagnose_process(run, asked)
     overflows, notes = find_origins(run)
     verdict.notes += notes
-    return _Reduced(summary, verdict, run.distinct_origin, overflows)
+    among_ranks = summarise_rank(run, summary.timing, summary.peaks)
+    return _Reduced(summary, verdict, run.distinct_origin, overflows, among_ranks)
 
 
 def _merge(processes: list[_Reduced]) -> Verdict:

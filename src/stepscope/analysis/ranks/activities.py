@@ -26,17 +26,18 @@ stretches AS (
 summed AS (
     SELECT slot, what, stack, former, sum(length) AS length
     FROM stretches WHERE what != 'wait' GROUP BY ALL),
-loaders AS (SELECT stack FROM stacks WHERE file LIKE '%torch/utils/data/%'),
+places AS (
+    SELECT *, stack IN (SELECT stack FROM stacks WHERE file LIKE '%torch/utils/data/%') AS loads
+    FROM sites),
 named AS (
     SELECT slot, length, CASE
             WHEN what = 'gc' THEN 'gc'
-            WHEN s.stack IN (FROM loaders) AND (what = 'call' OR former IN (FROM loaders))
-                THEN 'loading'
+            WHEN b.loads AND (what = 'call' OR a.loads) THEN 'loading'
             WHEN what = 'call' OR former IS NULL OR (a.file, a.line) = (b.file, b.line) THEN 'call'
             ELSE 'between' END AS kind,
         if(kind = 'between', (a.file, a.line, a.code), (b.file, b.line, b.code)) AS place,
         if(kind = 'between', (b.file, b.line, b.code), NULL) AS until
-    FROM summed s LEFT JOIN sites a ON a.stack = former LEFT JOIN sites b ON b.stack = s.stack)
+    FROM summed s LEFT JOIN places a ON a.stack = former LEFT JOIN places b ON b.stack = s.stack)
 SELECT kind, place, until, list(slot) AS slots, list(length::DOUBLE) AS lengths
 FROM named GROUP BY ALL ORDER BY sum(length) DESC, kind, place, until LIMIT $most"""
 
