@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import opcode
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
@@ -14,11 +15,13 @@ from stepscope.record import build, core
 if TYPE_CHECKING:
     from stepscope.record.session import Session
 
+_CALL_OPCODES = bytes(code for name, code in opcode.opmap.items() if "CALL" in name and code < 256)
+
 
 class Native(Protocol):
     """`native/collectives/module.cpp` implements this."""
 
-    def start(self) -> None:
+    def start(self, call_opcodes: bytes) -> None:
         """Record collectives, and the lines at which the main thread blocks."""
 
     def stop(self) -> None: ...
@@ -78,7 +81,7 @@ class Collectives:
         with self._session.guarded("Recording collectives, which finds stragglers,"):
             if not self._native:
                 self._native = load()
-                self._native.start()
+                self._native.start(_CALL_OPCODES)
                 gc.callbacks.append(self._native.on_collection)
             note = Group(group.group_name, tuple(members or range(group.size())))
             self._native.add_group(note.name, "gloo" in c10d._world.pg_backend_config[group])

@@ -193,7 +193,7 @@ TABLES: dict[str, Table] = {
         peer=(INT, "the other end of a send or a receive, as a `group_rank`"),
         thread=_THREAD,
         start_ns=(INT, "when the host arrived at it"),
-        end_ns=(INT, "when it completed; known only for gloo's collectives on the CPU"),
+        end_ns=(INT, "when it completed; known only for most of gloo's collectives on the CPU"),
         stack=_STACK,
         thread_cpu_ns=(INT, "the thread's CPU time so far"),
         thread_queued_ns=(INT, "the time that the thread has waited for a core so far"),
@@ -206,7 +206,7 @@ TABLES: dict[str, Table] = {
     ),
     "stalls": _table(
         "In a distributed job, a sample of the calls that blocked Python for a millisecond.",
-        cause=(TEXT, "`call`, or `gc` for a garbage collection"),
+        cause=(TEXT, "the `call` on this line, something `earlier`, or `gc` for a collection"),
         thread=_THREAD,
         start_ns=(INT, "when it was first noticed"),
         end_ns=(INT, "when Python went on"),

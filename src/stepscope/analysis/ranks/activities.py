@@ -10,7 +10,7 @@ from stepscope.analysis.timing.intervals import Intervals
 from stepscope.store.run import Run
 from stepscope.store.tables import Ints
 
-# A stretch that ends in a stall was spent on the stall's line. Any other lies between two lines.
+# A stretch that ends in a stalled call was spent on its line. Any other lies between two lines.
 _STRETCHES = """
 WITH events AS (
     SELECT alloc_ns AS time_ns, stack, 'sign' AS what FROM blocks WHERE thread = $thread

@@ -52,7 +52,7 @@ def find_late(paces: Sequence[Pace]) -> list[Lateness]:
     found = []
     for index in range(len(paces)):
         is_late = late_ns[index] >= least_ns
-        is_busy = extra_ns[index] >= np.maximum(late_ns[index] / 2, floor)
+        is_busy = extra_ns[index] >= np.maximum(late_ns[index] / 3, floor)
         for starved, flags in ((False, is_late & is_busy), (True, is_late)):
             if window := _longest_spell(flags, fewest):
                 chosen = window.start + np.flatnonzero(flags[window])

@@ -10,17 +10,21 @@ from stepscope.analysis.timing.intervals import Intervals
 from stepscope.store.run import Run
 from stepscope.store.tables import Ints
 
-# The thread waits from its last sign of work: a collective that overlaps backward costs nothing.
-# Nothing tells when a receive ends, so it lasts until the next such sign.
+# The thread waits in its longest silence during a collective, so one that overlaps backward costs
+# little. It is not always the last: the thread may be back at work before the end is logged.
+# Gloo does not tell when a send, a receive or a reduce-scatter ends: that is the next sign of work.
 _WAITS = """(
     WITH signs AS (
-        SELECT alloc_ns AS time_ns FROM blocks WHERE thread = $thread
-        UNION ALL SELECT start_ns FROM collectives WHERE thread = $thread)
-    SELECT greatest(start_ns, time_ns) AS start_ns, end_ns
-    FROM (FROM collectives WHERE end_ns IS NOT NULL) ASOF JOIN signs ON end_ns > time_ns
-    UNION ALL SELECT start_ns, time_ns
-    FROM (FROM collectives WHERE name LIKE 'recv%' AND on_cpu)
-    ASOF JOIN signs ON start_ns < time_ns)"""
+        SELECT alloc_ns AS time_ns, stack FROM blocks WHERE thread = $thread
+        UNION ALL SELECT start_ns, stack FROM collectives WHERE thread = $thread),
+    silences AS (
+        SELECT time_ns AS since, lead(time_ns) OVER (ORDER BY time_ns) AS until, stack FROM signs
+        QUALIFY coalesce(until - since >= 100_000, true))
+    SELECT arg_max(since, (least(until, c.end_ns) - since, since)) AS start_ns,
+        arg_max(least(until, c.end_ns), (least(until, c.end_ns) - since, since)) AS end_ns
+    FROM collectives c JOIN silences ON since >= c.start_ns AND since < c.end_ns GROUP BY c.start_ns
+    UNION ALL SELECT since, until FROM silences WHERE stack IN (
+        SELECT stack FROM collectives WHERE on_cpu GROUP BY stack HAVING count(end_ns) = 0))"""
 
 # Without steps, each call from the busiest line ends one.
 _ROUNDS = """(

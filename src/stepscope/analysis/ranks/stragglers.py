@@ -57,7 +57,7 @@ def describe(rank: RankSummary, pace: Pace, prompt: Sequence[Pace], late: Latene
     details["why"], details["fix"] = _ADVICE[cause]
     return Finding(
         kind="straggler",
-        summary=f"the others wait {format_time(late.late_ns)}/{noun} for rank {rank.rank}, "
+        summary=f"the others wait {format_time(late.late_ns)}/{noun} for it, "
         f"{late.late_ns / late.step_ns:.0%} of the {noun}" + (f", in {when}" * pace.numbered),
         rank=rank.rank,
         pid=rank.pid,
@@ -113,5 +113,5 @@ def _words(activity: Activity) -> str:
     if activity.name:
         return activity.name + (" on the host" if activity.kind == "host" else "")
     if activity.until:
-        return f"something between {activity.at.place} and {activity.until.place}"
+        return f"{activity.at}   or what follows, up to {activity.until.place}"
     return str(activity.at)

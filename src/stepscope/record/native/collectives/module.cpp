@@ -109,7 +109,10 @@ void register_kernels() {
   }
 }
 
-PyObject* start(PyObject*, PyObject*) {
+PyObject* start(PyObject*, PyObject* args) {
+  const char* opcodes;
+  if (!PyArg_ParseTuple(args, "y", &opcodes)) return nullptr;
+  for (; *opcodes; ++opcodes) stalls::calls[uint8_t(*opcodes)] = true;
   try {
     static std::once_flag once;
     std::call_once(once, register_kernels);
@@ -143,7 +146,7 @@ PyObject* on_collection(PyObject*, PyObject* args) {
 }
 
 PyMethodDef functions[] = {
-    {"start", start, METH_NOARGS},
+    {"start", start, METH_VARARGS},
     {"stop", stop, METH_NOARGS},
     {"add_group", add_group, METH_VARARGS},
     {"on_collection", on_collection, METH_VARARGS},

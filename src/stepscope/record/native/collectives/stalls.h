@@ -20,6 +20,7 @@ constexpr int64_t kShortestNs = 1'000'000;
 
 inline std::atomic<int64_t> asked_at{0};  // 0: no call is pending
 inline std::atomic<bool> running{false};
+inline bool calls[256];  // by opcode
 inline pthread_t timer;
 inline pid_t owner;  // a forked child has no timer
 
@@ -29,15 +30,33 @@ inline int64_t read_clock(clockid_t clock) {
   return time.tv_sec * 1'000'000'000LL + time.tv_nsec;
 }
 
-inline void write(const char* cause, int64_t since) {
+template <typename Cause>
+void write(int64_t since, Cause cause) {
   Record record{};
   record.kind = kStall;
   record.size = read_clock(CLOCK_MONOTONIC) - since;
-  if (record.size >= kShortestNs && owner == getpid()) on_record(record, cause, true);
+  if (record.size >= kShortestNs && owner == getpid()) on_record(record, cause(), true);
+}
+
+// Python does not look for pending calls after `a @ b`, but only some instructions later.
+inline bool has_just_called() {
+  bool called = true;
+#if PY_VERSION_HEX >= 0x030B0000
+  if (PyFrameObject* frame = PyEval_GetFrame()) {
+    PyCodeObject* code = PyFrame_GetCode(frame);
+    PyObject* bytes = PyCode_GetCode(code);
+    int at = PyFrame_GetLasti(frame);
+    called = bytes && at >= 0 && at < PyBytes_GET_SIZE(bytes) && calls[uint8_t(PyBytes_AS_STRING(bytes)[at])];
+    if (!bytes) PyErr_Clear();
+    Py_XDECREF(bytes);
+    Py_DECREF(code);
+  }
+#endif
+  return called;
 }
 
 inline int answer(void*) {
-  write("call", asked_at.exchange(0));
+  write(asked_at.exchange(0), [] { return has_just_called() ? "call" : "earlier"; });
   return 0;
 }
 
@@ -70,7 +89,7 @@ inline void on_collection(bool starts) {
   if (starts) {
     since = read_clock(CLOCK_MONOTONIC);
   } else if (since) {
-    write("gc", since);
+    write(since, [] { return "gc"; });
   }
 }
 
