@@ -18,8 +18,8 @@ from stepscope.log.options import DEFAULT_OPERATOR_EVENTS
 from stepscope.log.overflow_notes import OVERFLOW_TABLES
 from stepscope.store.clocks import write_steps
 from stepscope.store.endings import note_endings
-from stepscope.store.fold_history import History
 from stepscope.store.fold_collectives import CollectiveFold
+from stepscope.store.fold_history import History
 from stepscope.store.fold_memory import MemoryFold
 from stepscope.store.fold_operators import OperatorFold
 from stepscope.store.fold_profile import NO_STEPS, write_profile_tables

@@ -16,7 +16,9 @@ from stepscope.store.tables import Ints
 _WAITS = """(
     WITH signs AS (
         SELECT alloc_ns AS time_ns, stack FROM blocks WHERE thread = $thread
-        UNION ALL SELECT start_ns, stack FROM collectives WHERE thread = $thread),
+        UNION ALL SELECT start_ns, stack FROM collectives WHERE thread = $thread
+        UNION ALL SELECT end_ns, NULL FROM stalls WHERE thread = $thread AND cause != 'gc'
+        UNION ALL SELECT time_ns, NULL FROM marks),
     silences AS (
         SELECT time_ns AS since, lead(time_ns) OVER (ORDER BY time_ns) AS until, stack FROM signs
         QUALIFY coalesce(until - since >= 100_000, true))
