@@ -168,6 +168,19 @@ HEALTHY = {
             data.append(torch.randn(64, 128))
         train(12)
     """,
+    "each_layer_given_a_hook_first": """
+        def masked(mask):
+            return lambda module, inputs, output: output * mask[0, 0]
+        layers = [nn.Identity() for _ in range(12)]
+        for layer in layers:
+            layer.register_forward_hook(masked(torch.ones(128, 128)))
+        train(12)
+    """,
+    "each_layer_wrapped_and_never_trained": """
+        layers = [nn.Linear(128, 128) for _ in range(12)]
+        for layer in layers:
+            nn.utils.parametrizations.spectral_norm(layer)
+    """,
     "features_computed_first": """
         features = []
         with torch.no_grad():

@@ -18,11 +18,14 @@ _FEWEST_REPEATS = 3
 STEPS_TO_BELONG = 5
 _MOST_LOOPS = 6
 
-# Building or loading a model repeats its stacks too, once for each layer.
+# Building, loading or wrapping a model repeats its stacks too, once for each layer.
 _SETUP = """SELECT stack FROM stacks WHERE NOT is_user AND (
     function IN ('reset_parameters', '_apply', '__deepcopy__', '_load_from_state_dict', '_load',
-                 'from_pretrained', '_find_and_load', '_init_group', 'load_file', '_compile')
-    OR function = '__init__' AND file LIKE '%/nn/%')"""
+                 'from_pretrained', '_find_and_load', '_init_group', 'load_file', '_compile',
+                 'fully_shard', 'parallelize_module', 'distribute_module', 'weight_norm',
+                 'spectral_norm', 'register_parametrization')
+    OR function = '__init__' AND (file LIKE '%/nn/%' OR file LIKE '%/torch/distributed/fsdp/%'
+                                  AND file NOT LIKE '%/_fully_shard/%'))"""
 
 # One call may allocate several blocks in a row, and counts once. A loop with a single site has
 # nothing between its allocations, so there each counts, if they are too many for one call.

@@ -26,6 +26,8 @@ def has_alibi(run: Run, suspect: Suspect, loops: list[Loop], suspects: list[Susp
         return True
     if _used_up(run, suspect) or _is_bounded_state(run, suspect, suspects):
         return True
+    if suspect.cause == "hook" and not _has_frame(run, suspect, "function = '_wrapped_call_impl'"):
+        return _is_preparation(run, suspect, loops)  # set-up gives each layer a hook with its state
     if suspect.cause in ACCIDENTS:
         return False
     return _is_preparation(run, suspect, loops) or _is_conversion(run, suspect)

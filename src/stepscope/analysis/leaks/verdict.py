@@ -94,7 +94,8 @@ def _judge_tensors(run: Run, group: list[Suspect], rate: float, verdict: Verdict
     elif top.holder and top.holder.bound is not None:
         verdict.notes.append(f"{growing}, but will stop at {top.holder.bound:,} items.")
     elif rate < smallest_rate and total < _SMALLEST_TOTAL:
-        verdict.notes.append(f"{growing}: too little to call a leak.")
+        if rate >= 1:
+            verdict.notes.append(f"{growing}: too little to call a leak.")
     elif is_gathered(run, top):
         verdict.notes.append(f"{growing}, until it is joined into one tensor and freed.")
     else:
