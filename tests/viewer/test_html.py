@@ -8,6 +8,9 @@ import pytest
 from summary_runs import MARKUP, STEPS, leaking_run
 from support import command, python
 
+from stepscope.store.incidents import Ending
+from stepscope.store.manifest import read_manifest, write_manifest
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
@@ -87,3 +90,15 @@ def test_a_write_that_fails_halfway_leaves_the_earlier_report(run, written, tmp_
     assert done.returncode == 2
     assert f"cannot write {file}" in done.stderr
     assert [entry.read_bytes() for entry in tmp_path.iterdir()] == [earlier]
+
+
+def test_a_crash_is_shown_in_full_and_not_as_all_clear(tmp_path):
+    run = leaking_run(tmp_path / "run")
+    manifest = read_manifest(run)
+    manifest.processes[0].ending = Ending(how="crashed", signal=11)
+    write_manifest(run, manifest)
+
+    command("report", run, "--html", tmp_path / "report.html")
+
+    first = (tmp_path / "report.html").read_text(encoding="utf-8").split("<details")[1]
+    assert 'data-kind="crash"' in first and "SIGSEGV" in first and "<dt>stack</dt>" in first

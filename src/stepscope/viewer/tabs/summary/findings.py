@@ -5,16 +5,17 @@ from __future__ import annotations
 import re
 import shlex
 
+from stepscope.analysis.crashes import Crash
 from stepscope.analysis.findings import Finding
 from stepscope.analysis.merging import name_ranks
 from stepscope.viewer.markup import Element, Translate, h, panel
 from stepscope.viewer.tabs.summary.proofs import proofs_of
 from stepscope.viewer.tabs.summary.subject import Subject
 
-_MOST_FINDINGS, _MOST_OPEN, _MOST_NOTES = 30, 2, 30
+_MOST_FINDINGS, _MOST_OPEN, _MOST_NOTES, _MOST_CRASHES = 30, 2, 30, 2
 _KINDS = {
     "leak": "泄漏", "oom": "内存不足", "waste": "低效内存", "corruption": "内存踩踏",
-    "overflow": "溢出", "bottleneck": "瓶颈", "straggler": "慢卡", "hang": "卡死",
+    "overflow": "溢出", "bottleneck": "瓶颈", "straggler": "慢卡", "hang": "卡死", "crash": "崩溃",
 }  # fmt: skip
 _PLACE_AND_CODE = re.compile(r"(\S+:\d+)   (.+)")
 
@@ -35,7 +36,10 @@ def findings_panel(subject: Subject) -> Element:
 
     is_short = len(findings) <= _MOST_OPEN
     all_clear = h("p.clear", h("span.badge", "OK"), t("No findings.", "未发现问题。"))
-    shown = [
+    crashes = [process.crash for process in subject.diagnosis.processes if process.crash]
+    crashes.sort(key=lambda crash: not crash.first)
+    shown = [_crash(subject, crash) for crash in crashes[:_MOST_CRASHES]]
+    shown += [
         _finding(subject, finding, is_open=is_short or index == 0)
         for index, finding in enumerate(findings[:_MOST_FINDINGS])
     ]
@@ -48,8 +52,16 @@ def findings_panel(subject: Subject) -> Element:
     )
 
 
+def _crash(subject: Subject, crash: Crash) -> Element:
+    badge = h("span.badge", kind_name(subject.t, "crash"))
+    headline = h("summary", badge, h("span.what", h("b", crash.summary)))
+    details = detail_list(crash.details, subject.card.opened.path)
+    return h("details.finding", headline, details, open=True, data_kind="crash")
+
+
 def _finding(subject: Subject, finding: Finding, *, is_open: bool) -> Element:
-    has_ranks = subject.diagnosis.has_ranks and finding.ranks
+    # A hang's summary names the ranks itself.
+    has_ranks = subject.diagnosis.has_ranks and finding.ranks and finding.kind != "hang"
     rank = f"{name_ranks(finding.ranks)}: " if has_ranks else ""
     place = finding.file and finding.file + (f":{finding.line}" if finding.line else "")
     proofs = [] if subject.is_file else proofs_of(subject, finding)

@@ -31,6 +31,8 @@ def _tiles(subject: Subject) -> list[Element | None]:
 
     kinds = ", ".join(kind_name(t, kind) for kind in dict.fromkeys(f.kind for f in findings))
     is_grave = any(finding.kind not in ("waste", "bottleneck") for finding in findings)
+    if any(one.crash for one in processes):
+        kinds, is_grave = ", ".join(filter(None, [kinds, t("a crash", "崩溃")])), True
     mood = "grave" if is_grave else "advice" if findings else "clear"
     tiles: list[Element | None] = [
         tile(f"found.{mood}", t("Findings", "发现"), f"{len(findings):,}", kinds or t("none", "无"))
