@@ -1,7 +1,7 @@
 """Which rank is blamed, from stacks written out by hand."""
 
-from stepscope.analysis.hangs import explain, find_hang
-from stepscope.store.incidents import Call, Sighting, Stall, parse_dump
+from stepscope.analysis.hangs import explain, find_hang, long_wait
+from stepscope.store.incidents import Arrival, Call, Sighting, Stall, parse_dump
 
 TORCH = "/lib/site-packages/torch"
 SLEEP = Call("libpython3.11.so", None, "time_sleep")
@@ -81,3 +81,41 @@ def test_launcher_whose_ranks_have_all_finished_is_no_hang():
     seen = [Sighting(pid=1, source="py-spy", stack=[agent])]
     seen += [rank(number, 4, state="exited", source="log") for number in (0, 1)]
     assert not find_hang([Stall(watcher="a", number=1, seconds=60, processes=seen)]).findings
+
+
+def arrivals(*steps):
+    return [Arrival("0", n, "allreduce", step, "train.py:9") for n, step in enumerate(steps, 1)]
+
+
+def test_the_step_in_which_a_collective_was_skipped_is_named():
+    waits = rank(0, 9, collective("all_reduce"), step=4, arrivals=arrivals(0, 1, 2, 3, 4))
+    skipped = rank(1, 12, collective("barrier"), step=5, arrivals=arrivals(0, 1, 3, 4))
+
+    assert explain([waits, skipped]).details["since"] == (
+        "its allreduce (train.py:9) in step 4 was paired with "
+        "allreduce (train.py:9) in step 3 of rank 0"
+    )
+
+
+def test_ranks_that_always_counted_steps_differently_have_not_parted():
+    waits = rank(0, 9, collective("all_reduce"), arrivals=arrivals(0, 1, 2))
+    assert "since" not in explain([waits, rank(1, 7, SLEEP, arrivals=arrivals(5, 6))]).details
+
+
+def test_of_ranks_at_one_line_the_one_with_fewer_collectives_is_blamed():
+    seen = [
+        rank(number, 9, collective("all_reduce"), arrivals=arrivals(*[None] * calls))
+        for number, calls in enumerate([3, 2, 3])
+    ]
+    assert blamed(*seen) == (1, 9)
+
+
+def test_long_wait_needs_one_rank_that_stands_in_a_collective_and_one_that_works():
+    def words(*seen):
+        return long_wait(Stall(watcher="a", number=1, seconds=9, processes=list(seen)))
+
+    works = rank(1, 7, progressing=True)
+    said = words(rank(0, 9, collective("barrier")), works)
+    assert said.startswith("rank 0 has waited 9 s in barrier (train.py:9), while rank 1 is still")
+    assert not words(rank(0, 9, SLEEP), works)
+    assert not words(rank(0, 9, collective("barrier"), progressing=True), works)

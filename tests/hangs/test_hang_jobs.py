@@ -82,6 +82,7 @@ def test_rank_that_skips_an_all_reduce_is_named_while_it_runs_and_after_it_is_ki
         (hang,) = hangs_in(tmp_path)
         assert (hang["rank"], hang["file"], hang["line"]) == expected
         assert f"did not arrive at all_reduce (train.py:{line_of(script, '# awaited')})" in said
+        assert hang["details"]["since"].startswith(f"its barrier (train.py:{line_of(script)}) was")
         assert f"gdb -p {hang['pid']}" in said and f"madbg attach {hang['pid']}" in said
 
         now = json.loads(command("stacks", job.pid, "--json").stdout)
@@ -102,6 +103,24 @@ def test_healthy_ranks_raise_no_hang_though_starting_takes_longer_than_the_timeo
         assert job.wait(300) == 0
     assert "HANG" not in (tmp_path / "stderr").read_text()
     assert hangs_in(tmp_path) == []
+
+
+def test_wait_for_a_rank_that_spins_is_a_note_until_the_job_is_stopped(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import time, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        while dist.get_rank() == 1: torch.ones(8), time.sleep(0.02)  # culprit
+        dist.all_reduce(torch.ones(8))
+        """,
+    )
+    with launched(tmp_path, *torchrun(script)) as job:
+        wait_for(job, tmp_path, "while rank 1 is still working")
+        assert hangs_in(tmp_path) == []
+        job.terminate()
+        job.wait(120)
+    assert [(f["rank"], f["line"]) for f in hangs_in(tmp_path)] == [(1, line_of(script))]
 
 
 def test_pause_in_a_script_that_calls_start_is_reported_and_then_withdrawn(tmp_path):

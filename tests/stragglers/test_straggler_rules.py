@@ -8,6 +8,7 @@ from support import SHARED, needs_shared
 from stepscope.analysis.diagnosis import diagnose
 from stepscope.analysis.ranks.summary import summarise_rank
 from stepscope.importers.opening import open_any
+from stepscope.store.incidents import Ending
 from stepscope.store.manifest import Manifest, Process, write_manifest
 from stepscope.store.run import open_run
 from stepscope.store.writer import TableWriter
@@ -178,3 +179,49 @@ def test_a_clusters_step_table_shows_a_rank_whose_device_is_idle(tmp_path):
     (finding,) = stragglers(open_any(tmp_path))
 
     assert (finding.rank, finding.data["late_ns"], finding.data["cause"]) == (3, 90 * MS, "idle")
+
+
+def test_a_note_says_from_which_step_a_job_that_dropped_detail_was_judged(tmp_path):
+    ranks = recorded(2, 40, lambda rank, step: 20)
+    for tables in ranks:
+        del tables["collectives"][:29]
+        old = {"first_step": 1, "steps": 29, "start_ns": tables["steps"][0]["start_ns"]}
+        tables["old_steps"] = [old | {"end_ns": tables["steps"][28]["end_ns"], "marked": True}]
+        del tables["steps"][:29]
+
+    assert any("only from step 31 on" in note for note in diagnose(build(tmp_path, ranks)).notes)
+
+
+@pytest.mark.parametrize("own_fault", [False, True])
+def test_rank_that_skipped_a_collective_and_exited_is_named(tmp_path, own_fault):
+    ranks = recorded(2, 8, lambda rank, step: 20)
+    del ranks[1]["collectives"][3]
+    for sequence, row in enumerate(ranks[1]["collectives"], 1):
+        row["sequence"] = sequence
+    run = build(tmp_path, ranks)
+    run.manifest.exit_status = 1
+    first, second = run.manifest.processes
+    first.ending = Ending(how="failed", error="RuntimeError: gloo: Connection closed by peer")
+    second.ending = Ending(how="failed", error="KeyError: 3") if own_fault else None
+
+    notes = " ".join(diagnose(run).notes)
+
+    assert ("in step 8, which rank 1 never called" in notes) != own_fault
+    assert ("in step 5 was paired with allreduce in step 4" in notes) != own_fault
+
+
+def test_gloo_range_that_closes_late_does_not_take_the_next_steps_wait(tmp_path):
+    steps = [
+        {"step": n, "start_ns": n * 20 * MS, "end_ns": (n + 1) * 20 * MS, "marked": True}
+        for n in (1, 2, 3)
+    ]
+    operators = [
+        {"op": step["step"], "name": "gloo:all_reduce", "thread": step["step"], "is_primary": True}
+        | {"start_ns": step["start_ns"] + MS // 2, "end_ns": step["end_ns"] + MS}
+        for step in steps
+    ]
+    run = build(tmp_path, [{"steps": steps, "operators": operators}], source="test")
+
+    times = diagnose(run).processes[0].timing.steps
+
+    assert [time.communication_ns for time in times] == [19.5 * MS] * 3

@@ -9,6 +9,7 @@ from itertools import groupby
 import msgspec
 
 from stepscope.analysis.findings import Finding, Verdict
+from stepscope.analysis.hangs_order import fallen_behind, parting, words_for
 from stepscope.analysis.hangs_stacks import (
     activity_of,
     collective_of,
@@ -38,9 +39,25 @@ def find_hang(stalls: list[Stall]) -> Verdict:
     # A node whose ranks have all finished is evidence for the others, and no hang by itself.
     if any(process.state != "exited" for process in find_ranks(processes)):
         seconds = max(stall.seconds for stall in standing.values())
-        verdict.findings.append(explain(processes, f"no progress for {seconds:.0f} s: "))
+        what = "a wait of over" if all(s.partial for s in standing.values()) else "no progress for"
+        verdict.findings.append(explain(processes, f"{what} {seconds:.0f} s: "))
         verdict.notes += blind_spots(processes)
     return verdict
+
+
+def long_wait(stall: Stall) -> str | None:
+    """Words for ranks that stand in a collective while another works on. That may end well."""
+    ranks = find_ranks(stall.processes)
+    waiting = [p for p in ranks if collective_of(p) and not p.progressing]
+    working = [p for p in ranks if p.progressing and not collective_of(p)]
+    if not (waiting and working):
+        return None
+    return (
+        f"{_names(waiting)} {'has' if len(waiting) == 1 else 'have'} waited {stall.seconds:.0f} s "
+        f"in {collective_of(waiting[0])} ({site_of(waiting[0].stack).place}), while "
+        f"{_names(working[:1])} is still working at {site_of(working[0].stack).place}. "
+        "If the job ends before that wait does, it is reported as a hang."
+    )
 
 
 def blind_spots(processes: list[Sighting]) -> list[str]:
@@ -81,6 +98,11 @@ def explain(processes: list[Sighting], preface: str = "") -> Finding:
     details = {"at": f"{site}{'   (its last recorded line)' if shown.source == 'log' else ''}"}
     if why:
         details["why"] = why
+    if culprit and waiting and (pair := parting(culprit.arrivals, waiting[0].arrivals)):
+        details["since"] = (
+            f"its {words_for(pair[0])} was paired with {words_for(pair[1])} "
+            f"of {_names(waiting[:1])}"
+        )
     if unseen:
         details["gone"] = f"{_ranges(unseen)}: exited, not started, or on another node"
     lines = [line for group in groups[:_SHOWN_GROUPS] for line in _describe(group)]
@@ -132,6 +154,9 @@ def _judge(ranks: Group) -> tuple[Group, Group, str]:
         absent.sort(key=lambda group: (group[0].state == "exited", not group[0].source))
         return absent[0], places[-1] if places else [], ""
     if len(places) == 1:
+        behind = [waiting[i] for i in fallen_behind([process.arrivals for process in waiting])]
+        if behind and (rest := [process for process in waiting if process not in behind]):
+            return behind, rest, "all wait at the same line, but it has called fewer collectives"
         return [], waiting, ""
     if len(places[-1]) > len(places[0]):
         return places[0], places[-1], "most ranks are in another collective; it may have skipped it"

@@ -87,6 +87,8 @@ def activity_of(process: Sighting) -> str:
         return "not answering"
     if collective := collective_of(process):
         return f"in {collective}"
+    if process.progressing:
+        return "still working"
     inner = _inner(process.stack)
     text = "\n".join(f"{call.file}:{call.function}" for call in inner)
     if not inner:  # without native frames, the line itself is the best sign

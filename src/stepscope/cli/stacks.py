@@ -74,8 +74,13 @@ def make_watchdog(run: Path, root: int, timeout: float) -> Watchdog:
 
 
 def _announce(stalls: list[Stall]) -> bool:
-    from stepscope.analysis.hangs import find_hang
+    from stepscope.analysis.hangs import find_hang, long_wait
+    from stepscope.report.console import make_console, print_line
 
+    if stalls[0].partial:
+        if words := long_wait(stalls[0]):
+            print_line(make_console(stderr=True), "note", words, "yellow")
+        return bool(words)
     verdict = find_hang([stall for stall in stalls if not stall.resumed])
     for finding in verdict.findings:
         _print("HANG", finding, [*verdict.notes, "The job is left running."], stderr=True)

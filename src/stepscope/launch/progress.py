@@ -5,19 +5,22 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from stepscope.log.folders import LOGS
 from stepscope.log.layout import SEGMENT_PATTERN, Flag, Kind
-from stepscope.store.incidents import Call, python_calls
+from stepscope.store.incidents import MOST_ARRIVALS, Arrival, Call, python_calls
 from stepscope.store.log_reader import RECORD, Notes, Records
 
 _TAIL_RECORDS = 32768  # more than the writer claims ahead of itself
+_LONG_TAIL = 1 << 20
 
-# A job that is being torn down frees memory and returns from calls, which is no progress.
-_NO_WORK = (Kind.UNFINISHED, Kind.HEADER, Kind.FREE, Kind.RELEASE, Kind.OPERATOR_END)
+# A job that is being torn down frees memory and returns from calls, and one that polls records
+# stalls. Neither is progress.
+_WORK = (Kind.ALLOC, Kind.OUT_OF_MEMORY, Kind.STEP, Kind.OPERATOR_BEGIN, Kind.COLLECTIVE)
 
 
 class Progress:
@@ -27,18 +30,22 @@ class Progress:
         self._logs = run / LOGS
         self._newest: dict[str, int] = {}
         self.blind = False  # a recording has failed, so silence means nothing
+        self.moved: set[str] = set()  # the logs that had advanced at the latest look
 
     def advanced(self) -> bool:
-        former = dict(self._newest)
+        self.moved = set()
         self.blind = any(self._logs.glob("failure-*.txt"))
         for log in self._logs.glob("*/"):
             for header, records in _tails(log):
                 self.blind |= bool(header["detail"])
-                work = ~np.isin(records["kind"], _NO_WORK) & (records["flags"] & Flag.OLDER == 0)
-                if work.any():
-                    self._newest[log.name] = int(records["time"][work][-1])
+                work = np.isin(records["kind"], _WORK) & (records["flags"] & Flag.OLDER == 0)
+                # A new segment repeats old allocations, so only a later time is news.
+                newest = int(records["time"][work].max(initial=0))
+                if newest > self._newest.get(log.name, 0):
+                    self._newest[log.name] = newest
+                    self.moved.add(log.name)
                 break
-        return self._newest != former
+        return bool(self.moved)
 
 
 def _tails(log: Path, count: int = _TAIL_RECORDS) -> Iterator[tuple[np.void, Records]]:
@@ -52,10 +59,36 @@ def _tails(log: Path, count: int = _TAIL_RECORDS) -> Iterator[tuple[np.void, Rec
 
 
 def marked_steps(log: Path) -> int | None:
-    for _, records in _tails(log, 1 << 20):
+    for _, records in _tails(log, _LONG_TAIL):
         if len(marks := records["id"][records["kind"] == Kind.STEP]):
             return int(marks.max())
     return None
+
+
+def last_arrivals(log: Path, cwd: str | None) -> list[Arrival]:
+    records = np.zeros(0, RECORD)
+    for _, tail in islice(_tails(log, _LONG_TAIL), 4):
+        wanted = np.isin(tail["kind"], (Kind.STEP, Kind.COLLECTIVE)) & (tail["id"] > 0)
+        records = np.concatenate([tail[wanted], records])
+        if len(tail) == _LONG_TAIL:  # what precedes it was not read
+            break
+    is_step = records["kind"] == Kind.STEP
+    before = records["id"][is_step][0] - 1 if is_step.any() else -1
+    steps = np.maximum.accumulate(np.where(is_step, records["id"], before))
+    calls, steps = records[~is_step][-MOST_ARRIVALS:], steps[~is_step][-MOST_ARRIVALS:]
+    notes = Notes(log)
+    texts = notes.by_id("text", "text", "")
+    places = {}
+    for stack, frames in notes.stacks(set(calls["stack"].tolist()), cwd):
+        found = python_calls([(f.file, f.line, f.function or "") for f in frames], cwd)
+        places[stack] = next((f"{c.file}:{c.line}" for c in found if c.is_user), None)
+    arrivals = []
+    for call, step in zip(calls, steps.tolist(), strict=True):
+        name, _, group = texts[call["detail"]].split(" ", 2)
+        place = places.get(int(call["stack"]))
+        marked = step if step >= 0 else None
+        arrivals.append(Arrival(group, int(call["id"]), name.strip("_"), marked, place))
+    return arrivals
 
 
 def last_stack(log: Path, cwd: str | None) -> list[Call]:

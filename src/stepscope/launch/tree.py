@@ -55,7 +55,7 @@ def look_at(root: int, run: Path | None = None) -> list[Sighting]:
             state=_STATES.get(fields[0], "waiting"),
         )
         if recorded:
-            _add_recorded(process, recorded, life)
+            _add_recorded(process, recorded, life, cwd)
         spying.spy_on(process, cwd)
         if recorded and not process.source:
             spying.ask(process, recorded, life, cwd)
@@ -69,7 +69,7 @@ def look_at(root: int, run: Path | None = None) -> list[Sighting]:
     for pid, life in reversed(known.items()):  # ranks that have gone, while their launcher has not
         if run and life["began"]["parent_pid"] in pids and not lives.is_alive(life):
             gone = Sighting(pid=pid, host=host, state="exited")
-            _add_recorded(gone, run, life)
+            _add_recorded(gone, run, life, cwd)
             if gone.rank not in ranks:
                 ranks.add(gone.rank)
                 _add_last_stack(gone, run, cwd)
@@ -81,11 +81,12 @@ def _log_of(process: Sighting, run: Path) -> Path | None:
     return max((run / LOGS).glob(f"{process.host}-{process.pid}-*"), default=None)
 
 
-def _add_recorded(process: Sighting, run: Path, life: lives.Life) -> None:
+def _add_recorded(process: Sighting, run: Path, life: lives.Life, cwd: str | None) -> None:
     process.rank, process.world_size = life["began"]["rank"], life["began"]["world_size"]
     if log := _log_of(process, run):
         process.rank = Notes(log).first("rank").get("rank", process.rank)
         process.step = progress.marked_steps(log)
+        process.arrivals = progress.last_arrivals(log, cwd)
 
 
 def _add_last_stack(process: Sighting, run: Path, cwd: str | None) -> None:

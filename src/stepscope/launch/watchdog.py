@@ -12,9 +12,10 @@ from collections.abc import Callable
 from itertools import takewhile
 from pathlib import Path
 
-from stepscope.launch.progress import Progress
+from stepscope.launch.progress import Progress, last_arrivals
 from stepscope.launch.tree import descendants, look_at
 from stepscope.log import lives
+from stepscope.log.folders import LOGS
 from stepscope.store.incidents import Sighting, Stall, read_stalls, stall_file, write_stall
 
 _EXIT_SECONDS = 60
@@ -30,7 +31,7 @@ class Watchdog:
     def __init__(
         self, run: Path, root: int, timeout: float, announce: Callable[[list[Stall]], bool]
     ) -> None:
-        """`announce` judges every node's stalls, and says whether it reported a hang."""
+        """`announce` judges every node's stalls, ours first, and says whether it spoke."""
         self.interval = min(max(timeout / 5, 0.05), 5)
         self.interrupted = False  # the job was told to end, so what it does now is no recovery
         self._run, self._root, self._timeout, self._announce = run, root, timeout, announce
@@ -39,6 +40,9 @@ class Watchdog:
         self._lives: dict[int, lives.Life] = {}
         self._checked = self._stalled_at = time.monotonic()
         self._idle = 0.0
+        self._quiet: dict[str, float] = {}  # seconds, by log
+        self._examined: set[str] = set()  # logs, in their present silence
+        self._wait: tuple[Stall, set[str]] | None = None  # and the logs of those that wait
         self._count = 0
         self._stall: Stall | None = None
         self._recovering = self._announced = self._gave_up = False
@@ -53,7 +57,10 @@ class Watchdog:
             self._give_up(f"{type(error).__name__}: {error}")
 
     def conclude(self, succeeded: bool) -> None:
-        """A job that ended well by itself did not hang."""
+        """A job that ended well by itself did not hang. Otherwise a wait that never ended did."""
+        if self._wait and not (succeeded and not self.interrupted) and not self._stall:
+            with contextlib.suppress(OSError):
+                write_stall(self._run, self._wait[0])
         if self._stall and succeeded and not self.interrupted:
             known = lives.read_lives(self._run, self._host)
             seen = (known.get(process.pid, {}) for process in self._stall.processes)
@@ -64,7 +71,9 @@ class Watchdog:
     def _check(self) -> None:
         now = time.monotonic()
         # While the whole job is suspended, so are we: that time does not count.
-        self._idle += min(now - self._checked, 2 * self.interval + 1)
+        passed = min(now - self._checked, 2 * self.interval + 1)
+        self._idle += passed
+        self._quiet = {log: seconds + passed for log, seconds in self._quiet.items()}
         self._checked = now
         advanced = self._advanced()
         if self._progress.blind:
@@ -73,9 +82,16 @@ class Watchdog:
             self._follow(self._stall, advanced)
         elif self._idle >= self._timeout:
             self._examine()
+        elif advanced and not self.interrupted:
+            self._examine_waits()
 
     def _advanced(self) -> bool:
         advanced = self._progress.advanced()
+        moved = self._progress.moved
+        self._quiet |= dict.fromkeys(moved, 0.0)
+        self._examined -= moved
+        if self._wait and self._wait[1] & moved and not self.interrupted:
+            self._wait = None
         former, self._lives = self._lives, lives.read_lives(self._run, self._host)
         if advanced or self._lives != former:  # a process that begins or ends is news too
             self._idle = 0.0
@@ -102,6 +118,36 @@ class Watchdog:
         finally:
             others = [s for s in read_stalls(self._run) if s.watcher != self._stall.watcher]
             self._announced = self._announce([self._stall, *others])
+
+    def _examine_waits(self) -> None:
+        """Ranks may wait for one that evaluates or for one that spins. Only the end tells which."""
+        # Ranks that resume after a common pause do not all do so at the same look.
+        long = self._timeout + 2 * self.interval
+        quiet = {log for log, seconds in self._quiet.items() if seconds >= long}
+        fresh, self._examined = quiet - self._examined, quiet
+        own = {log for log in fresh if lives.is_alive(self._lives.get(self._pid_of(log), {}))}
+        waiting = {log for log in own if last_arrivals(self._run / LOGS / log, None)}
+        if self._wait or not waiting:
+            return
+        processes = look_at(self._root, self._run)
+        working = {self._pid_of(log) for log in self._quiet.keys() - quiet}
+        for process in processes:
+            process.progressing = process.pid in working
+        self._count += 1
+        stall = Stall(
+            watcher=f"{self._host}-{os.getpid()}",
+            number=self._count,
+            seconds=round(min(self._quiet[log] for log in waiting), 1),
+            partial=True,
+            processes=processes,
+        )
+        if self._announce([stall]):
+            self._wait = stall, waiting
+
+    def _pid_of(self, log: str) -> int:
+        """0 for another host's log."""
+        found = re.fullmatch(rf"{re.escape(self._host)}-(\d+)-\d+", log)
+        return int(found[1]) if found else 0
 
     def _is_excused(self, process: Sighting) -> bool:
         life = self._lives.get(process.pid, {})

@@ -14,6 +14,7 @@ import msgspec
 from stepscope.log.user_code import is_user_file
 
 HANGS = "hangs"
+MOST_ARRIVALS = 500  # of one process, that are compared with those of others
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -26,6 +27,16 @@ class Call(msgspec.Struct, frozen=True):
     is_user: bool = False
 
 
+class Arrival(msgspec.Struct, frozen=True, array_like=True):
+    """A process's call of a collective. Calls with equal groups and sequences are paired."""
+
+    group: str
+    sequence: int
+    name: str
+    step: int | None = None  # how many it had marked
+    place: str | None = None  # the user's file and line
+
+
 class Sighting(msgspec.Struct, kw_only=True):
     """One process at the moment of a hang."""
 
@@ -36,10 +47,12 @@ class Sighting(msgspec.Struct, kw_only=True):
     world_size: int | None = None
     step: int | None = None  # how many it has marked
     state: str = "waiting"  # or running, stopped, exited
+    progressing: bool = False  # while others stand still
     source: str | None = None  # of the stacks: py-spy, faulthandler or log
     problem: str | None = None  # why py-spy gave none
     stack: list[Call] = []  # of the main thread
     threads: list[list[Call]] = []  # the others
+    arrivals: list[Arrival] = []  # its latest, oldest first
 
 
 class Stall(msgspec.Struct, kw_only=True):
@@ -49,6 +62,7 @@ class Stall(msgspec.Struct, kw_only=True):
     number: int  # counts that launcher's stalls
     seconds: float
     resumed: bool = False
+    partial: bool = False  # some ranks waited in a collective, while others kept working
     processes: list[Sighting] = []
 
 

@@ -36,6 +36,7 @@ class Pace:
     activities: dict[Activity, Times] = field(default_factory=dict)
     device: str | None = None
     numbered: bool = True  # false where the "steps" only count rounds of collectives
+    is_cut: bool = False  # its earlier steps were dropped
     groups: tuple[tuple[int, ...], ...] | None = None  # those that it used; None if unknown
     partners: tuple[int, ...] = ()  # the ranks that it sends to or receives from
     role: tuple[object, ...] = ()  # where groups are unknown, equal on ranks that do the same job

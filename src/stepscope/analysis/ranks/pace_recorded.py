@@ -77,6 +77,7 @@ def recorded_pace(run: Run) -> Pace | None:
         computing=steps["cpu"].astype(float),
         activities=find_activities(run, thread, since, arrived, waits),
         numbered=numbered,
+        is_cut=numbered and run.has("old_steps"),
         groups=used_groups(run),
         partners=partners(run),
     )

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from stepscope.analysis.memory.peak import Peak
+from stepscope.analysis.ranks.absence import Attendance, attendance_of
 from stepscope.analysis.ranks.pace import Pace
 from stepscope.analysis.ranks.pace_profiled import profiled_pace
 from stepscope.analysis.ranks.pace_recorded import recorded_pace
@@ -30,6 +31,7 @@ class RankSummary:
     origin: str | None = None
     pace: Pace | None = None
     memory: Memory | None = None
+    attendance: Attendance | None = None
     unseen_waits: bool = False  # its collectives run on an accelerator, and were not profiled
 
 
@@ -51,6 +53,7 @@ def summarise_rank(run: Run, timing: Timing | None, peaks: list[Peak]) -> RankSu
         origin=process.origin,
         pace=pace,
         memory=_memory(peaks),
+        attendance=attendance_of(run),
         unseen_waits=run.has("collectives") and not on_cpu and not pace,
     )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stepscope.analysis.findings import Verdict
+from stepscope.analysis.ranks.absence import find_absence
 from stepscope.analysis.ranks.lateness import find_late
 from stepscope.analysis.ranks.memory import compare_memory
 from stepscope.analysis.ranks.peers import split_jobs, split_peers
@@ -30,6 +31,8 @@ def compare_ranks(ranks: Sequence[RankSummary]) -> Verdict:
             )
     for job in split_jobs([rank for rank in paced or ranks if rank.memory]):
         verdict.notes += compare_memory(job)
+    for job in split_jobs([rank for rank in ranks if rank.attendance]):
+        verdict.notes += find_absence([rank.attendance for rank in job if rank.attendance])
     if any(rank.unseen_waits for rank in ranks):
         verdict.notes.append(
             "Stragglers were not looked for: on an accelerator, the host does not see how long a "
@@ -44,6 +47,12 @@ def _judge(peers: Sequence[RankSummary]) -> Verdict:
     found = sorted(find_late(paces), key=lambda late: -late.late_ns)
     suspects = {late.index for late in found}
     prompt = [pace for index, pace in enumerate(paces) if index not in suspects][:_MOST_WITNESSES]
+    if len(paces) > 1 and any(pace.is_cut for pace in paces):
+        first = max(int(pace.steps[0]) for pace in paces)
+        verdict.notes.append(
+            f"Stragglers were looked for only from step {first:,} on, since older detail was "
+            "dropped. A rank may have been late before; a larger --max-size keeps more."
+        )
     for late in found:
         rank, pace = peers[late.index], paces[late.index]
         if not late.starved:  # ranks may take turns at being late

@@ -7,17 +7,21 @@ from stepscope.store.run import Run
 from stepscope.store.tables import Row
 
 _COLLECTIVE = "(name LIKE 'c10d::%' OR name LIKE 'gloo:%')"
+_STEP_ENDS = "(SELECT end_ns FROM timed_steps UNION SELECT end_ns FROM steps WHERE marked)"
 
 # A c10d operator only queues its work, and the caller waits outside any operator. Unless gloo's
 # own ranges time that work, it lasts until the thread's next call or the end of the step.
+# Gloo's thread closes a range when it next has a core, which may be a little into the next step.
+# It would then merge with that step's collective, and both would count toward the first.
 _COLLECTIVES = f"""
-    SELECT c.* REPLACE (if(EXISTS (FROM operators WHERE name LIKE 'gloo:%'), c.end_ns,
+    SELECT c.* REPLACE (if(EXISTS (FROM operators WHERE name LIKE 'gloo:%'),
+        if(10 * (c.end_ns - own.end_ns) BETWEEN 0 AND c.end_ns - c.start_ns, own.end_ns, c.end_ns),
         coalesce(least(later.start_ns, s.end_ns), c.end_ns)) AS end_ns)
     FROM (FROM operators WHERE {_COLLECTIVE} AND end_ns IS NOT NULL) AS c
     ASOF LEFT JOIN (SELECT thread, start_ns FROM operators) AS later
         ON c.thread = later.thread AND c.end_ns <= later.start_ns
-    ASOF LEFT JOIN (SELECT end_ns FROM timed_steps UNION SELECT end_ns FROM steps WHERE marked) AS s
-        ON c.end_ns <= s.end_ns
+    ASOF LEFT JOIN {_STEP_ENDS} AS s ON c.end_ns <= s.end_ns
+    ASOF LEFT JOIN {_STEP_ENDS} AS own ON c.start_ns < own.end_ns
     WHERE c.is_primary OR c.name LIKE 'gloo:%'"""
 
 # With no device, the work is the time inside operators.
