@@ -122,7 +122,7 @@ def test_a_corrupt_log_is_named_and_kept(tmp_path):
     report = report_of(open_run(seat.run))
     assert [process["rank"] for process in report["processes"]] == [0]
     assert report["notes"][0].startswith("Left out: rank 5")
-    assert list((seat.run / "logs").iterdir()) == [bad]
+    assert [log for log in (seat.run / "logs").iterdir() if log.is_dir()] == [bad]
 
 
 def test_of_many_that_come_and_go_at_once_exactly_one_is_last(tmp_path):

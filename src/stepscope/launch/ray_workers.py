@@ -38,7 +38,6 @@ class RayPool:
             _knock(address)
         # By default Ray tries for minutes, and then ends the process without a word to us.
         os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")
-        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "error")
         import ray
 
         try:
