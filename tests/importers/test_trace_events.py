@@ -73,7 +73,7 @@ def test_what_profilers_fail_to_escape(tmp_path):
         b'[{"name": "inf\tnan", "ts": inf}, {"name": "C:\\src\xff", "args": {"x": N/A}},'
         b' {"name": "last", "ts": -nan},\n]'
     )
-    assert read(tmp_path, data) == (["inf nan", "C:\\src\ufffd", "last"], [], {})
+    assert read(tmp_path, data) == (["inf nan", "C:\\src\xff", "last"], [], {})
 
 
 def test_an_event_of_the_wrong_shape_is_counted(tmp_path):

@@ -53,7 +53,7 @@ class Tree:
     @classmethod
     def open(cls, root: Path) -> Tree:
         try:
-            texts = json.loads((root / "config.json").read_text())["stepscopeOptions"]
+            texts = json.loads((root / "config.json").read_bytes())["stepscopeOptions"]
         except (OSError, ValueError, KeyError, TypeError):
             raise UsageError(f"{root / 'config.json'} is missing or damaged.") from None
         return cls(root, Settings.parse(texts))

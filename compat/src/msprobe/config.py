@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from msprobe.log import MsprobeException
+from stepscope.log.text import decode
 
 TASK = "overflow_check"
 _LEVELS = ("L0", "L1", "L2", "mix")
@@ -113,7 +114,7 @@ class Selection:
 def _read(path: Any) -> dict[str, Any]:
     _require(isinstance(path, (str, os.PathLike)), "config_path", path, "the path of a JSON file")
     try:
-        content = json.loads(Path(path).read_bytes())
+        content = json.loads(decode(Path(path).read_bytes()))
     except OSError as error:
         raise MsprobeException(f"cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import gzip
 import io
@@ -17,6 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from stepscope.log.errors import StepscopeError
+from stepscope.log.text import decode
 
 _HEAD_CHARACTERS = 1 << 16
 _HEADER_WITHIN_LINES = 20
@@ -33,7 +33,7 @@ def key(name: str) -> str:
 
 def headers(head: bytes) -> Iterator[set[str]]:
     """The keys of each line that could be the header, given a file's first bytes."""
-    return ({key(name) for name in names} for names, _, _ in _first_lines(_decode(head)))
+    return ({key(name) for name in names} for names, _, _ in _first_lines(decode(head)))
 
 
 class Sheet:
@@ -146,7 +146,7 @@ class Sheet:
 def read_csv(path: Path, is_header: Callable[[Set[str]], bool], notes: list[str]) -> Sheet:
     """`is_header` is given the keys of each early line, so that titles above it are skipped."""
     data, is_cut = _read(path)
-    text = _decode(data)
+    text = decode(data)
     header = next((h for h in _first_lines(text) if is_header({key(n) for n in h[0]})), None)
     if header is None:
         raise StepscopeError(f"{path} lacks the header that such a table has. {_RESAVE}")
@@ -219,19 +219,6 @@ def _read(path: Path) -> tuple[bytes, bool]:
             return zlib.decompressobj(wbits=31).decompress(data), True
     except (OSError, zlib.error) as error:
         raise StepscopeError(f"cannot read {path}: {error}. Copy it again.") from None
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    if data[1:8:2] == bytes(4) or data[0:8:2] == bytes(4):
-        return data.decode("utf-16-le" if data[0] else "utf-16-be", errors="replace")
-    for encoding in ("utf-8-sig", "gb18030"):
-        try:  # incrementally, so that a cut through the last character is no error
-            return codecs.getincrementaldecoder(encoding)().decode(data)
-        except UnicodeDecodeError:
-            continue
-    return data.decode("cp1252", errors="replace")
 
 
 def _first_lines(text: str) -> Iterator[tuple[list[str], str, int]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gzip
+import re
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,9 +12,11 @@ from pathlib import Path
 from typing import Protocol
 
 from stepscope.log.errors import StepscopeError
+from stepscope.log.text import decode
 from stepscope.store.manifest import Process
 
 _HEAD_BYTES = 1 << 16
+_OPENS_LIKE_JSON = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*[{\[]")  # after any byte-order mark
 
 # Takes the number of input bytes, as they lie on disk, that were read since the last call.
 Advance = Callable[[int], None]
@@ -39,6 +42,13 @@ class Candidate:
             return zlib.decompressobj(wbits=31).decompress(data, _HEAD_BYTES)
         except (zlib.error, gzip.BadGzipFile):
             return data
+
+    @property
+    def json_head(self) -> bytes:
+        """The head in UTF-8 from its first bracket, or nothing if it does not open like JSON."""
+        if not _OPENS_LIKE_JSON.match(self.head):
+            return b""
+        return decode(self.head).lstrip().encode()
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import gzip
 import re
@@ -16,6 +15,7 @@ import numpy as np
 
 from stepscope.importers.sources import Advance
 from stepscope.log.errors import StepscopeError
+from stepscope.log.text import as_utf8
 
 Event = TypeVar("Event")
 
@@ -43,7 +43,7 @@ def read_events(
     """
     reader = _Reader(path, event_type, {} if header is None else header)
     with contextlib.closing(read_chunks(path, advance)) as chunks:
-        yield from filter(None, reader.batches(chunks))
+        yield from filter(None, reader.batches(as_utf8(chunks)))
     if not reader.closed:
         notes.append(f"{path.name} is cut off: only its {reader.count:,} whole events were read.")
     if reader.misfits:
@@ -110,7 +110,7 @@ class _Reader(Generic[Event]):
     def _skip_head(self, chunks: Iterator[bytes]) -> bytes:
         data = b""
         for chunk in chunks:
-            data = (data + chunk).removeprefix(codecs.BOM_UTF8).lstrip()
+            data = (data + chunk).lstrip()
             if data.startswith(b"["):
                 return data[1:]
             if data[:1] not in (b"{", b"") or len(data) > _LONGEST_BYTES:

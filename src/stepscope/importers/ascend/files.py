@@ -49,8 +49,8 @@ def table_kind(keys: Set[str]) -> str | None:
 
 def kind_of(file: Candidate) -> str | None:
     """`unreadable` is a file that has one of the vendor's names but not its content."""
-    head = file.head.removeprefix(b"\xef\xbb\xbf").lstrip()
-    if head.startswith(b"SQLite format 3\0"):
+    head = file.json_head
+    if file.head.startswith(b"SQLite format 3\0"):
         kind = database.kind_of(file.path)
     elif re.match(rb'\[\s*\{|\{\s*"', head):
         if _is_trace(file.path, head):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stepscope.importers.ascend.database import Database
+from stepscope.log.text import decode
 from stepscope.store.manifest import Process
 
 
@@ -48,7 +49,7 @@ def describe_from_folder(root: Path, process: Process) -> None:
 
 def _read(path: Path, process: Process) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(decode(path.read_bytes()))
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, RecursionError) as error:

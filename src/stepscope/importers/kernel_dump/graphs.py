@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import re
 from pathlib import Path
 
+from stepscope.log.text import decode
 from stepscope.store.stacks import Frame
 
 _NAME = re.compile(r"# Fullname with scope: \((.*)\)")
@@ -24,7 +26,7 @@ def read_stacks(listing: Path) -> dict[str, list[Frame]]:
     function = None
     if not listing.is_file():
         return stacks
-    with listing.open(encoding="utf-8", errors="replace") as lines:
+    with io.StringIO(decode(listing.read_bytes()), newline=None) as lines:
         for line in map(str.strip, lines):
             if name := _NAME.fullmatch(line):
                 frames = stacks[kernel_key(name[1])] = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,8 +24,8 @@ def load(source: Source, folder: Path, advance: Advance) -> list[Process]:
 
 
 def _is_trace(candidate: Candidate) -> bool:
-    head = candidate.head.removeprefix(codecs.BOM_UTF8).lstrip()
-    if head.startswith(b"\x1f\x8b"):  # it would not decompress, and reading it says why
+    head = candidate.json_head
+    if candidate.head.startswith(b"\x1f\x8b"):  # it would not decompress, and reading it says why
         return candidate.path.name.endswith(".json.gz")
     if head.startswith(b"{"):
         return bool(_OBJECT.search(head))

@@ -36,7 +36,7 @@ def find(candidates: Sequence[Candidate]) -> list[Source]:
 def _is_dump(one: Candidate) -> bool:
     if one.path.parent.name == TENSOR_FOLDER or one.path.name in COMPANIONS:
         return False
-    header = one.head[:8192].removeprefix(b"\xef\xbb\xbf").lstrip()
+    header = one.json_head[:8192]
     return header.startswith(b"{") and all(key.search(header) for key in _KEYS)
 
 

@@ -18,6 +18,7 @@ from stepscope.importers.msprobe.names import Name, parse_name
 from stepscope.importers.msprobe.records import Record, add_forward, read_record
 from stepscope.importers.sources import Advance, Source
 from stepscope.log.errors import StepscopeError
+from stepscope.log.text import decode
 from stepscope.store.manifest import Process
 from stepscope.store.stacks import Frame, write_stacks
 from stepscope.store.writer import TableWriter
@@ -66,7 +67,7 @@ def _damaged(path: Path, cause: object) -> StepscopeError:
 def _read_object(path: Path) -> dict[str, Any]:
     try:
         # Not msgspec, which refuses the bare NaN and Infinity that these files hold.
-        content = json.loads(path.read_bytes().decode("utf-8-sig", errors="replace"))
+        content = json.loads(decode(path.read_bytes()))
     except OSError as error:
         raise StepscopeError(f"cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
