@@ -129,3 +129,16 @@ def test_fragmentation_needs_enough_free_memory(tmp_path, reserved, device_free,
     (finding,) = report_of(run)["findings"]
     assert finding["data"]["cause"] == cause
     assert ("PYTORCH_NPU_ALLOC_CONF" in finding["details"]["fix"]) == (cause == "fragmentation")
+
+
+@pytest.mark.job
+def test_the_batch_is_an_input_even_if_the_first_layer_is_refused(tmp_path):
+    _, finding = refused(
+        tmp_path,
+        """
+        model = nn.Linear(64, 4096, bias=False)
+        batch = torch.ones(8192, 64)
+        model(batch)
+        """,
+    )
+    assert finding["data"]["owners"] == {"inputs": 2 * MiB, "weights": MiB}

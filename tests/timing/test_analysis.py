@@ -6,7 +6,8 @@ from built_run import build_run
 from support import command, report_of
 
 from stepscope.analysis.comparison import compare, pick_side
-from stepscope.analysis.timing.steps import step_times
+from stepscope.analysis.timing.profile import _odd_step
+from stepscope.analysis.timing.steps import StepTime, step_times
 from stepscope.importers.opening import open_any
 from stepscope.log.errors import StepscopeError
 from stepscope.report.export import chrome
@@ -226,3 +227,12 @@ def test_chrome_export_reopens_with_its_device_and_collectives(tmp_path):
     )
 
     assert found == [("npu:0", "communication"), ("npu:0", "compute")]
+
+
+def test_a_step_that_holds_an_evaluation_is_pointed_out():
+    def times(*lengths):
+        return [StepTime("cpu", n, ns, 0, 0, 0, 0, ns, 0, 0, 0) for n, ns in enumerate(lengths, 4)]
+
+    (note,) = _odd_step(times(10, 11, 66, 11, 12))
+    assert note.startswith("Step 6 took 6 times as long")
+    assert not _odd_step(times(10, 11, 30, 11, 12))

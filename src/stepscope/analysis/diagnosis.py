@@ -18,6 +18,7 @@ from stepscope.analysis.merging import merge_findings, merge_notes
 from stepscope.analysis.overflow.verdict import Origin, find_origins, judge_origins
 from stepscope.analysis.ranks.summary import RankSummary, summarise_rank
 from stepscope.analysis.ranks.verdict import compare_ranks
+from stepscope.analysis.shortfalls import Shortfall, find_shortfall
 from stepscope.analysis.timing.profile import Timing, analyse_time
 from stepscope.log.options import FINDING_KINDS
 from stepscope.store.manifest import Manifest
@@ -50,6 +51,7 @@ class Diagnosis:
     findings: list[Finding]  # gravest first
     notes: list[str]
     asked: frozenset[str] = frozenset()
+    shortfall: Shortfall | None = None
 
     @property
     def processes(self) -> list[ProcessSummary]:
@@ -103,7 +105,8 @@ def diagnose(run: Run, asked: frozenset[str] = frozenset(), map_ranks: Map = in_
         key=lambda f: (FINDING_KINDS.index(f.kind), -(f.saving_bytes or 0), -(f.bytes or 0))
     )
     summaries = {n: replace(one.summary, crash=crashes.get(n)) for n, one in reduced.items()}
-    return Diagnosis(summaries, findings, list(dict.fromkeys(verdict.notes)), asked)
+    notes = list(dict.fromkeys(verdict.notes))
+    return Diagnosis(summaries, findings, notes, asked, find_shortfall(run.manifest, notes))
 
 
 def _reduce(part: Part, asked: frozenset[str]) -> _Reduced:

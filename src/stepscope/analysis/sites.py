@@ -24,3 +24,16 @@ class Line:
 def line_of(run: Run, stack: int | None) -> Line:
     row = run.row("SELECT file, line, code FROM sites WHERE stack = $stack", stack=stack)
     return Line(*row) if row else Line()
+
+
+def within_library(run: Run, stack: int | None) -> dict[str, str]:
+    """The `in` line of a finding, where the user's line only calls a library, such as a Trainer."""
+    row = run.row(
+        """SELECT regexp_extract(file, '.*-packages/(.*)', 1) AS path, line, code FROM stacks
+        WHERE stack = $stack AND path <> ''
+            AND NOT regexp_matches(path, '^(torch(_npu)?|stepscope)/')
+            AND depth < (SELECT min(depth) FROM stacks WHERE stack = $stack AND is_user)
+        ORDER BY depth LIMIT 1""",
+        stack=stack,
+    )
+    return {"in": str(Line(*row))} if row else {}

@@ -7,6 +7,7 @@ import textwrap
 
 from rich.console import Console
 
+from stepscope.analysis.crashes import crash_notes
 from stepscope.analysis.diagnosis import Diagnosis, ProcessSummary
 from stepscope.analysis.findings import Finding
 from stepscope.analysis.merging import name_ranks
@@ -19,25 +20,33 @@ from stepscope.store.mapping import LEFT_OUT
 _MOST_CRASHES = 2
 _MOST_FINDINGS = 10
 _MOST_NOTES = 12
+_SHORTFALLS = {
+    "failed": "no findings, but the job did not end well; its own output may say why",
+    "unchecked": "no findings, but not every check ran; see the notes",
+}
 
 
 def print_report(console: Console, diagnosis: Diagnosis, path: str) -> None:
     crashes = [process.crash for process in diagnosis.processes if process.crash]
-    for crash in sorted(crashes, key=lambda crash: not crash.first)[:_MOST_CRASHES]:
+    shown = sorted(crashes, key=lambda crash: not crash.first)[:_MOST_CRASHES]
+    for crash in shown:
         print_line(console, "CRASH", crash.summary, "bold red")
-        for label, text in crash.details.items():
-            print_line(console, label, text, indent=2)
+        _print_details(console, crash.details, path)
+    notes = [note for note in diagnosis.notes if note not in crash_notes(shown)]
     for finding in diagnosis.findings[:_MOST_FINDINGS]:
         _print_finding(console, finding, diagnosis.has_ranks, path)
     if (more := len(diagnosis.findings) - _MOST_FINDINGS) > 0:
         print_line(console, "more", f"{count_of(more, 'smaller finding')}; --json lists them all")
     if not (diagnosis.findings or crashes) and diagnosis.processes:
-        print_line(console, "OK", "no findings", "bold green")
-    for note in diagnosis.notes[:_MOST_NOTES]:
+        if diagnosis.shortfall:
+            print_line(console, "NONE", _SHORTFALLS[diagnosis.shortfall], "bold yellow")
+        else:
+            print_line(console, "OK", "no findings", "bold green")
+    for note in notes[:_MOST_NOTES]:
         if note.startswith(f"{LEFT_OUT} too"):
             note = textwrap.shorten(note, 240, placeholder=" ...; --json lists them all")
         print_line(console, "note", note, "yellow")
-    if (more := len(diagnosis.notes) - _MOST_NOTES) > 0:
+    if (more := len(notes) - _MOST_NOTES) > 0:
         print_line(console, "note", f"and {more} more; --json lists them all", "yellow")
     print_peak(console, diagnosis.processes)
     where = f"Open it: stepscope view {shlex.quote(path)}" if diagnosis.processes else f"In {path}"
@@ -52,9 +61,16 @@ def _print_finding(console: Console, finding: Finding, with_rank: bool, path: st
     if finding.kind == "hang":  # its summary names the ranks
         rank = ""
     print_line(console, finding.kind.upper(), rank + finding.summary, "bold red")
-    for label, text in finding.details.items():
+    _print_details(console, finding.details, path)
+
+
+def _print_details(console: Console, details: dict[str, str], path: str) -> None:
+    width = max(map(len, details), default=0)
+    for label, text in details.items():
         text = text.replace("stepscope replay PATH", f"stepscope replay {shlex.quote(path)}")
-        print_line(console, label, text, "green" if label == "fix" else "dim", indent=2)
+        print_line(
+            console, label.ljust(width), text, "green" if label == "fix" else "dim", indent=2
+        )
 
 
 def _overview(processes: list[ProcessSummary]) -> str:

@@ -27,6 +27,12 @@ _SETUP = """SELECT stack FROM stacks WHERE NOT is_user AND (
     OR function = '__init__' AND (file LIKE '%/nn/%' OR file LIKE '%/torch/distributed/fsdp/%'
                                   AND file NOT LIKE '%/_fully_shard/%'))"""
 
+# Sites that were called too seldom to be a loop, however many blocks one call made.
+SELDOM_CALLED = f"""SELECT stack FROM operators
+    WHERE kind = 'operator' AND NOT in_backward AND stack IS NOT NULL
+    GROUP BY stack, depth
+    QUALIFY depth = min(depth) OVER (PARTITION BY stack) AND count(*) < {_FEWEST_REPEATS}"""
+
 # One call may allocate several blocks in a row, and counts once. A loop with a single site has
 # nothing between its allocations, so there each counts, if they are too many for one call.
 _VOTERS = f"""CREATE TEMP TABLE voters AS
@@ -36,7 +42,7 @@ _VOTERS = f"""CREATE TEMP TABLE voters AS
         FROM blocks WHERE alloc_ns >= $start AND stack IS NOT NULL AND stack NOT IN ({_SETUP}))
     WINDOW site AS (PARTITION BY stack, module)
     QUALIFY is_visit OR count_if(is_visit) OVER site < {_FEWEST_REPEATS}
-        AND count(*) OVER site > {STEPS_TO_BELONG}"""
+        AND count(*) OVER site > {STEPS_TO_BELONG} AND stack NOT IN ({SELDOM_CALLED})"""
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,9 @@ class _Loop:
     old: OldSteps | None = None  # the steps before `edges`, whose detail was dropped
 
 
-def write_steps(folder: Path, start_ns: int, history: History | None = None) -> None:
+def write_steps(
+    folder: Path, start_ns: int, history: History | None = None, *, through_frees: bool = False
+) -> None:
     """Add `steps` and `loops` to a folder that has a process's other tables."""
     tables = Tables({0: folder})
     start_ns = history.since_ns if history else start_ns
@@ -63,6 +71,8 @@ def write_steps(folder: Path, start_ns: int, history: History | None = None) -> 
         if not (voted := _vote(tables, is_cut=history is not None)):
             break
         loops.append(voted)
+    if through_frees and loops and not marked:
+        loops[0] = _through_its_frees(tables, loops[0])
     if history and loops and not marked:
         loops[0] = _with_its_past(tables, loops[0], history)
     with TableWriter(folder) as writer:
@@ -130,6 +140,20 @@ def _with_its_past(tables: Tables, loop: _Loop, history: History) -> _Loop:
         np.array([past["time"].min(), loop.edges[0]]),
     )
     return replace(loop, first_step=steps + 1, old=old)
+
+
+def _through_its_frees(tables: Tables, loop: _Loop) -> _Loop:
+    """No next step ends the last one, so it lasts until it has freed what the one before did."""
+    before, start, end = map(int, loop.edges[-3:])
+    freed = tables.value(
+        """SELECT max(free_ns) FROM blocks WHERE alloc_ns >= $start AND stack IN (
+            SELECT stack FROM blocks WHERE alloc_ns >= $before AND alloc_ns < $start
+            GROUP BY stack HAVING bool_and(coalesce(free_ns < $start, false)))
+        AND free_ns < $start + 2 * ($start - $before)""",
+        before=before,
+        start=start,
+    )
+    return replace(loop, edges=np.append(loop.edges[:-1], max(end, (freed or 0) + 1)))
 
 
 def _marked_loop(tables: Tables, start_ns: int) -> _Loop | None:
@@ -227,6 +251,8 @@ def _name(tables: Tables, group: list[Row]) -> str:
     frames = tables.rows(
         "SELECT * FROM stacks WHERE stack = $stack ORDER BY depth DESC", stack=chosen.stack
     )
+    if not frames:
+        return "repeats of one allocation"
     entry = next((i for i, f in enumerate(frames) if f.function == "_wrapped_call_impl"), None)
     callers = [frame for frame in frames[:entry] if frame.is_user]
     frame = callers[-1] if callers else frames[-1]

@@ -8,6 +8,8 @@ from stepscope.store.tables import Row
 
 GRAPH_FIX = "keep .detach() or .item() of it, or compute it under torch.no_grad()"
 
+_MAPPINGS = ("dict", "defaultdict", "OrderedDict")
+
 _WHY_AND_FIX = {
     "graph": ("what is kept has an autograd graph, which keeps these activations", GRAPH_FIX),
     "exception": (
@@ -38,10 +40,15 @@ _WHY_AND_FIX = {
 
 
 def describe_holder(holder: Row) -> str:
-    return f"{holder.path}   a local of {holder.scope}()" if holder.scope else str(holder.path)
+    if not holder.scope:
+        return str(holder.path)
+    outer = holder.scope.rpartition(".")[0].rpartition(".")[2]
+    if holder.path.startswith("self.") and outer.isidentifier():
+        return f"{holder.path}   an attribute of {outer}"
+    return f"{holder.path}   a local of {holder.scope}()"
 
 
-def explain(suspect: Suspect, block_bytes: int) -> dict[str, str]:
+def explain(suspect: Suspect, block_bytes: int, graph_bytes: float = 0) -> dict[str, str]:
     """The `held`, `why` and `fix` lines."""
     holder, growth = suspect.holder, suspect.site.growth
     if growth.sawtooth and not (holder and holder.cause == "cycle"):
@@ -65,4 +72,13 @@ def explain(suspect: Suspect, block_bytes: int) -> dict[str, str]:
         used = format_size(holder.view_bytes) if holder.view_bytes else "a part"
         why = f"each item is a view of {used} that pins a {format_size(block_bytes)} storage"
         fix = "keep a .clone() of the view"
+    elif holder.cause == "kept" and holder.container in _MAPPINGS:
+        why = "entries are added and never removed"
+        fix = "delete each entry once it has served, or evict the oldest beyond a limit"
+    if holder.path.startswith("Out[") and not holder.scope:
+        why = "the notebook keeps the value of each cell's last expression"
+        fix = "assign the value, or end the line with `;`. `%reset -f out` frees what is kept"
+    elif holder.cause == "kept" and graph_bytes and not growth.replaced:
+        why += f"; their autograd graphs keep {format_size(graph_bytes)} of each step's growth"
+        fix = f"{GRAPH_FIX}; then {fix}"
     return {"held": held, "why": why, "fix": fix}

@@ -64,7 +64,9 @@ def _is_conversion(run: Run, suspect: Suspect) -> bool:
 def is_gathered(run: Run, suspect: Suspect) -> bool:
     """An evaluation that collects its outputs, joins them after its loop, and drops the pieces."""
     loop, growth = suspect.site.loop, suspect.site.growth
-    if loop.marked or growth.replaced or suspect.cause in ACCIDENTS:
+    if growth.replaced or suspect.cause in ACCIDENTS:
+        return False
+    if loop.marked and not _is_cleared(run, suspect):
         return False
     return bool(
         run.value(
@@ -75,6 +77,18 @@ def is_gathered(run: Run, suspect: Suspect) -> bool:
                     WHERE {OF_SITE} AND alloc_ns <= $end)""",
             total=growth.total_bytes,
             end=loop.end_ns,
+            **suspect.where,
+        )
+    )
+
+
+def _is_cleared(run: Run, suspect: Suspect) -> bool:
+    """A list that is emptied by hand would be ready for another epoch, had there been one."""
+    return bool(
+        run.value(
+            f"""SELECT count(*) FROM stacks WHERE depth = 0 AND code LIKE '%.clear()%'
+            AND stack IN (SELECT free_stack FROM blocks WHERE {OF_SITE} AND free_ns > $end)""",
+            end=suspect.site.loop.end_ns,
             **suspect.where,
         )
     )

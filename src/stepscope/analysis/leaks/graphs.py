@@ -14,6 +14,7 @@ from stepscope.store.tables import Ints, Row
 # A node with its edges and metadata, for when the heap is too noisy to measure.
 _TYPICAL_NODE_BYTES = 700
 _PLAUSIBLE_NODE_BYTES = (300, 1500)
+_RECENT_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,10 @@ def _judge(
     rate = float(np.median(slopes))
     # One that is dropped now and then, or has levelled off, strays from the straight line.
     expected = nodes[0] + rate * (index[-1] - index[0])
-    if rate <= 0 or slopes.min() < 0 or slopes[-1] < rate / 2 or nodes[-1] < 0.75 * expected:
+    # Looks fall anywhere in their steps, and the last may follow the loop, so neighbours can agree.
+    earlier = max(int(np.searchsorted(index, index[-1] - _RECENT_STEPS, side="right")) - 1, 0)
+    lately = (nodes[-1] - nodes[earlier]) / (index[-1] - index[earlier])
+    if rate <= 0 or slopes.min() < 0 or lately < rate / 2 or nodes[-1] < 0.75 * expected:
         return None
     if nodes[-1] < 2 * nodes[0]:  # a graph that follows the length of its batch
         return None

@@ -22,6 +22,7 @@ class Suspect:
     in_backward: bool
     address: int | None
     operator: str | None
+    stack: int | None  # of `line`
 
     @property
     def where(self) -> dict[str, object]:
@@ -60,8 +61,9 @@ def examine(run: Run, site: GrowingSite) -> Suspect:
         end=site.loop.end_ns,
         **where,
     )
-    line = line_of(run, kept.forward_stack or site.stack)
-    return Suspect(site, holder, line, bool(kept.forward_stack), address, kept.operator)
+    stack = kept.forward_stack or site.stack
+    line = line_of(run, stack)
+    return Suspect(site, holder, line, bool(kept.forward_stack), address, kept.operator, stack)
 
 
 def merge(suspects: list[Suspect]) -> list[list[Suspect]]:

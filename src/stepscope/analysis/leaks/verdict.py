@@ -5,13 +5,14 @@ from __future__ import annotations
 from stepscope.analysis.findings import Finding, Verdict
 from stepscope.analysis.leaks import advice
 from stepscope.analysis.leaks.alibis import ACCIDENTS, deserves_a_note, has_alibi, is_gathered
+from stepscope.analysis.leaks.epochs import last_epoch
 from stepscope.analysis.leaks.graphs import GrowingGraph, growing_graphs
 from stepscope.analysis.leaks.growth import FEWEST_RISES, GrowingSite, growing_sites
 from stepscope.analysis.leaks.loops import Loop, loops_of
 from stepscope.analysis.leaks.short_runs import kept_every_step
 from stepscope.analysis.leaks.survivors import in_view_of_the_past
 from stepscope.analysis.leaks.suspects import OF_SITE, Suspect, examine, merge
-from stepscope.analysis.sites import line_of
+from stepscope.analysis.sites import line_of, within_library
 from stepscope.log.units import count_of, format_size
 from stepscope.store.run import Run
 
@@ -38,8 +39,10 @@ def find_leaks(run: Run) -> Verdict:
     cleared = [suspect for suspect in suspects if has_alibi(run, suspect, loops, suspects)]
     graphs = {(g.latest.owner, g.latest.scope): g for g in growing_graphs(run, long_loops)}
     for suspect in cleared:
-        if suspect.holder:
-            graphs.pop((suspect.holder.owner, suspect.holder.scope), None)
+        graph = suspect.holder and graphs.get((suspect.holder.owner, suspect.holder.scope))
+        # What excuses an evaluation does not excuse the training steps that fill the same list.
+        if graph and (graph.loop is suspect.site.loop or not graph.loop.marked):
+            del graphs[graph.latest.owner, graph.latest.scope]
         total = suspect.site.growth.total_bytes
         if suspect.holder and total >= _SMALLEST_TOTAL and deserves_a_note(run, suspect, loops):
             verdict.notes.append(
@@ -86,7 +89,8 @@ def _judge_tensors(run: Run, group: list[Suspect], rate: float, verdict: Verdict
     top = group[0]
     total = sum(suspect.site.growth.total_bytes for suspect in group)
     held = f", held by {top.holder.path}," if top.holder else ""
-    growing = f"Memory from {top.line.place}{held} grows by {format_size(rate)} a step"
+    subject = f"Memory from {top.line.place}{held} grows"
+    growing = f"{subject} by {format_size(rate)} a step"
     smallest_rate = _SMALLEST_ACCIDENT_RATE if top.cause in ACCIDENTS else _SMALLEST_RATE
     if top.site.growth.sawtooth:
         if total >= _SMALLEST_TOTAL:
@@ -94,8 +98,12 @@ def _judge_tensors(run: Run, group: list[Suspect], rate: float, verdict: Verdict
     elif top.holder and top.holder.bound is not None:
         verdict.notes.append(f"{growing}, but will stop at {top.holder.bound:,} items.")
     elif rate < smallest_rate and total < _SMALLEST_TOTAL:
-        if rate >= 1:
+        is_said = any(note.startswith(subject) for note in verdict.notes)  # of another loop
+        if rate >= 1 and not is_said:
             verdict.notes.append(f"{growing}: too little to call a leak.")
+    elif not top.site.growth.replaced and (epoch := last_epoch(run, top)):
+        if epoch == "unfinished":
+            verdict.notes.append(f"{growing}, but was emptied after each earlier epoch.")
     elif is_gathered(run, top):
         verdict.notes.append(f"{growing}, until it is joined into one tensor and freed.")
     else:
@@ -108,9 +116,11 @@ def _tensor_finding(run: Run, group: list[Suspect], rate: float, total: int) -> 
     steps = int(loop.numbers[growth.first]), int(loop.numbers[growth.last])
     shape = f"up to {format_size(total)} between collections" if growth.sawtooth else "no plateau"
     details = {"made": f"{top.line}{'   (in its backward pass)' if top.in_backward else ''}"}
+    details |= within_library(run, top.stack)
     others = dict.fromkeys(s.line.place for s in group if s.line.file and s.line != top.line)
     if others:
         details["also"] = ", ".join([*others][:4])
+    graph_bytes = sum(s.site.growth.bytes_per_step for s in group if s.cause == "graph")
     block_bytes = run.value(
         f"SELECT size_bytes FROM blocks WHERE {OF_SITE} AND address = $address ORDER BY block DESC",
         address=top.address,
@@ -127,7 +137,7 @@ def _tensor_finding(run: Run, group: list[Suspect], rate: float, total: int) -> 
         operator=top.operator,
         steps=steps,
         address=top.address,
-        details=details | advice.explain(top, block_bytes or 0),
+        details=details | advice.explain(top, block_bytes or 0, graph_bytes),
     )
 
 

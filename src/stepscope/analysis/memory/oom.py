@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from stepscope.analysis.findings import Finding, Verdict
 from stepscope.analysis.memory.oom_causes import Shortage, explain, find_pile
 from stepscope.analysis.memory.peak_moments import Group, LiveBlocks, Moment, by_role, step_at
-from stepscope.analysis.sites import Line
+from stepscope.analysis.sites import Line, within_library
 from stepscope.log.units import count_of, format_size
 from stepscope.store.run import Run
 from stepscope.store.schema import FRAMEWORK_POOL
@@ -25,7 +25,7 @@ def find_oom(run: Run, leaks: Sequence[Finding] = ()) -> Verdict:
     refusals = run.rows(
         """SELECT device, time_ns, requested_bytes, device_free_bytes, operator, file, line, code,
             forward_stack IS NOT NULL AS in_backward, count(*) OVER place AS times,
-            max(time_ns) OVER place AS last_ns
+            max(time_ns) OVER place AS last_ns, s.stack
         FROM refusals r LEFT JOIN sites s ON s.stack = coalesce(r.forward_stack, r.stack)
         WINDOW place AS (PARTITION BY device, file, line)
         QUALIFY row_number() OVER (place ORDER BY time_ns) = 1 ORDER BY time_ns"""
@@ -60,6 +60,7 @@ def _finding(
 
     line = Line(refusal.file, refusal.line, refusal.code)
     details = {"at": f"{line}{'   (in its backward pass)' if refusal.in_backward else ''}"}
+    details |= within_library(run, refusal.stack)
     if owners:
         details["live"] = _describe_live(owners, groups)
     size = format_size(shortage.requested) if refusal.requested_bytes else "memory"

@@ -9,6 +9,7 @@ from stepscope.analysis.findings import Finding
 from stepscope.analysis.memory.peak_moments import Moment
 from stepscope.analysis.sites import Line
 from stepscope.log.units import count_of, format_size
+from stepscope.store.clocks import SELDOM_CALLED
 from stepscope.store.run import Run
 
 _FEWEST_REPEATS = 3
@@ -55,13 +56,14 @@ def find_pile(run: Run, index: int, moment: Moment, leaks: Sequence[Finding]) ->
     # A model's layers share a stack but not a module. What earlier steps made and gave back, such
     # as an unrolled sequence, is the size of a step. A pile that has stopped rising is data.
     piles = run.rows(
-        """WITH past AS (FROM blocks WHERE device = $device AND alloc_ns <= $time),
+        f"""WITH past AS (FROM blocks WHERE device = $device AND alloc_ns <= $time),
         last_step AS (SELECT max(time_ns) AS began FROM marks WHERE time_ns <= $time),
         piles AS (
             SELECT stack, module, file, line, sum(size_bytes) AS size, count(*) AS blocks,
                 min(block) AS oldest, max(block) AS newest, min(alloc_ns) AS since
             FROM live_blocks WHERE moment = $index AND stack IS NOT NULL
                 AND role IN ('activations', 'inputs', 'temporaries', 'other')
+                AND stack NOT IN ({SELDOM_CALLED})
             GROUP BY ALL HAVING count(*) >= $repeats)
         SELECT file, line, sum(size)::BIGINT AS size, sum(blocks)::BIGINT AS blocks
         FROM piles, last_step

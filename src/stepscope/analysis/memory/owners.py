@@ -59,7 +59,9 @@ _OWNERS = """
 WITH chosen AS NOT MATERIALIZED ({chosen}),
 passes AS (
     SELECT alloc_ns, phase = 'forward' AS forward FROM ({everything})
-    WHERE phase IN ('forward', 'backward')),
+    WHERE phase IN ('forward', 'backward')
+    -- A first layer that is refused its output leaves no block.
+    UNION ALL SELECT time_ns, true FROM refusals JOIN stack_kinds USING (stack) WHERE forward),
 outside AS (
     SELECT block, forward AS before_forward, coalesce(free_ns > p.alloc_ns, true) AS reaches_pass
     FROM (SELECT block, alloc_ns, free_ns FROM chosen WHERE phase IS NULL) c

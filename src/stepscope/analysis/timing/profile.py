@@ -15,6 +15,7 @@ from stepscope.analysis.timing.syncs import Sync, synchronisations
 from stepscope.store.run import Run
 
 _FEWEST_TASKS = 3
+_ODD = 4  # times the median step
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ def analyse_time(run: Run, verdict: Verdict) -> Timing | None:
         steps = step_times(run, devices)
         budgets = _budgets(run, devices, steps, verdict)
         timing = replace(tables.result(), steps=steps)
+    if budgets and run.process.source is None:
+        verdict.notes += _odd_step(steps)
     for budget in budgets:
         kernels = [k for k in timing.kernels if k.device in (budget.device, None)]
         finding = bottleneck.bottleneck(run, budget, kernels, timing.syncs)
@@ -46,6 +49,19 @@ def analyse_time(run: Run, verdict: Verdict) -> Timing | None:
             finding = replace(finding, details={"from": timing.origin} | finding.details)
         verdict.findings.append(finding)
     return timing
+
+
+def _odd_step(steps: list[StepTime]) -> list[str]:
+    """A trainer evaluates and saves between two steps of its optimizer, and so within a step."""
+    steps = [time for time in steps if time.device == steps[0].device]
+    lengths = sorted(time.stage_ns for time in steps)
+    if len(steps) < 3 or lengths[-1] < _ODD * (usual := max(lengths[len(lengths) // 2], 1)):
+        return []
+    longest = max(steps, key=lambda time: time.stage_ns)
+    return [
+        f"Step {longest.step} took {longest.stage_ns / usual:.0f} times as long as most, and sways "
+        "the verdict. If it holds a warm-up, an evaluation or a checkpoint, profile other steps."
+    ]
 
 
 def _tables(run: Run) -> Timing:

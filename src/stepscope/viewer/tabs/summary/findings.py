@@ -18,6 +18,10 @@ _KINDS = {
     "overflow": "溢出", "bottleneck": "瓶颈", "straggler": "慢卡", "hang": "卡死", "crash": "崩溃",
 }  # fmt: skip
 _PLACE_AND_CODE = re.compile(r"(\S+:\d+)   (.+)")
+_SHORTFALLS = {
+    "failed": ("No findings, but the job did not end well.", "未发现问题, 但作业未正常结束。"),
+    "unchecked": ("No findings, but not every check ran.", "未发现问题, 但有检查未能运行。"),
+}
 
 
 def kind_name(t: Translate, kind: str) -> str:
@@ -36,6 +40,8 @@ def findings_panel(subject: Subject) -> Element:
 
     is_short = len(findings) <= _MOST_OPEN
     all_clear = h("p.clear", h("span.badge", "OK"), t("No findings.", "未发现问题。"))
+    if shortfall := subject.diagnosis.shortfall:
+        all_clear = h("p.note", h("span", t("none", "无")), t(*_SHORTFALLS[shortfall]))
     crashes = [process.crash for process in subject.diagnosis.processes if process.crash]
     crashes.sort(key=lambda crash: not crash.first)
     shown = [_crash(subject, crash) for crash in crashes[:_MOST_CRASHES]]
