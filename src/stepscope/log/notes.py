@@ -85,6 +85,7 @@ class Source(Note):
     kind = "source"
     file: str
     text: str
+    name: str | None = None  # what the notebook calls it: In[3]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from stepscope.log.folders import LOGS
 from stepscope.log.notes import Gap, Source
 from stepscope.log.options import DEFAULT_OPERATOR_EVENTS, DEFAULT_OPERATOR_STEPS, Options, Steps
 from stepscope.log.user_code import is_user_file
-from stepscope.record import core, devices, last_words, limits, ranks
+from stepscope.record import core, devices, last_words, limits, notebook, ranks
 from stepscope.record.collectives import Collectives
 from stepscope.record.profiling import Cycle
 from stepscope.record.profiling_window import Window
@@ -40,6 +40,7 @@ class Session:
         self._postponed: tuple[int, int] | None = None  # the survey that a cycle kept waiting
         self._allowance = DEFAULT_OPERATOR_EVENTS
         self._gaps: set[str] = set()
+        self._sources: dict[str, tuple[object, str | None]] = {}  # as last seen, with its name
         self._in_child: list[Callable[[], None]] = []
 
     def start(self, *, device_memory: bool = True) -> None:
@@ -83,6 +84,10 @@ class Session:
             with self.guarded("Profiling"):
                 self._window = Window(self, self.options.profile)
                 self._window.attach()
+            if self.options.overflow:
+                self.gap(
+                    "Step times include the checks of --overflow. Profile without it for true ones."
+                )
 
     def stop(self) -> None:
         self._postponed = None
@@ -102,6 +107,9 @@ class Session:
                     self.roles.on_milestone(final=True)
                 with self.guarded("The search for holders"):
                     self._surveyor.final()
+                with self.guarded("Reading the notebook's results"):
+                    if pinned := notebook.pinned_results():
+                        self.gap(pinned)
             self._save_sources()
         self.core.stop()
         self.core.configure(0, 0)
@@ -156,6 +164,7 @@ class Session:
         if self.cycle:
             self.cycle.leave_to_parent()
         self._window = self.cycle = self._postponed = None
+        self._sources.clear()
         self._begin_surveys()
         for action in self._in_child:
             action()
@@ -178,6 +187,7 @@ class Session:
             self._surveyor.on_milestone(stack, count)
         with self.guarded("Finding weights and gradients"):
             self.roles.on_milestone(final=False)
+        self._save_sources()  # a kernel that runs out of memory is killed, and never stops
 
     def _switch_operators(self, step: int) -> None:
         ops = self.options.ops
@@ -192,9 +202,15 @@ class Session:
         return -1 if ops == "all" or (isinstance(ops, Steps) and step in ops) else 0
 
     def _save_sources(self) -> None:
-        for file, entry in list(linecache.cache.items()):
-            if len(entry) == 4 and is_user_file(file) and not os.path.exists(file):
-                self.core.note(Source(file, "".join(entry[2])).to_json())
+        with self.guarded("Saving the source of cells"):
+            for file, entry in list(linecache.cache.items()):
+                if len(entry) != 4 or not is_user_file(file):
+                    continue
+                name = notebook.cell_name(file)
+                if self._sources.get(file) != (entry, name):
+                    self._sources[file] = entry, name
+                    if name or not os.path.exists(file):
+                        self.core.note(Source(file, "".join(entry[2]), name).to_json())
 
 
 def _room_for_logs(options: Options) -> int:

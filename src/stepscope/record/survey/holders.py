@@ -30,6 +30,7 @@ class Quarry:
     stack: int
     sizes: dict[int, int]  # by address
     replaced: bool  # its blocks get bigger, not more
+    lengths: dict[tuple[str, int], int] = field(default_factory=dict)  # see `Path.growing`
     direct: dict[int, set[int]] = field(default_factory=dict)  # addresses, by a walk's entry
     saved: dict[int, set[int]] = field(default_factory=dict)  # the same, through the entry's graph
 
@@ -143,7 +144,7 @@ def _is_optimizer(walk: Walk, entry: int) -> bool:
 def _note(
     path: Path, quarry: Quarry, time_ns: int, cause: Cause, blocks: int, view_bytes: int | None
 ) -> Holder:
-    link = None if quarry.replaced or cause == "cycle" else path.container
+    link = None if cause == "cycle" else path.growing(quarry.lengths)
     return Holder(
         time_ns=time_ns,
         device=quarry.device,

@@ -43,6 +43,18 @@ class Path:
         folded = [link for link in self.links if _grows(link)]
         return max(folded, key=lambda link: link.length or 0, default=None)
 
+    def growing(self, first_lengths: dict[tuple[str, int], int]) -> Link | None:
+        """The container that has gained most: a model's layers may outnumber the requests kept.
+
+        `first_lengths` remembers, by path and position, how long each was when first seen.
+        """
+        text, gains = self.text, {}
+        for position, link in enumerate(self.links):
+            if _grows(link):
+                length = link.length or 0
+                gains[link] = length - first_lengths.setdefault((text, position), length), length
+        return max(gains, key=gains.__getitem__, default=None)
+
     @property
     def bound(self) -> int | None:
         container = self.container

@@ -108,7 +108,7 @@ class Surveyor:
     def _quarry(self, site: Site) -> Quarry:
         blocks = self._core.live_blocks(site.device, site.stack, _BLOCKS)
         sizes = {address: size for address, size, _ in blocks}
-        return Quarry(site.device, site.stack, sizes, site.replaced)
+        return Quarry(site.device, site.stack, sizes, site.replaced, site.lengths)
 
     def _deserves_wide(self, site: Site, final: bool) -> bool:
         if site.size < _LEAST_WIDE_BYTES and site.blocks < 16:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stepscope.log.notes import Graph, Holder
 from stepscope.record.survey import tensors
@@ -28,6 +28,7 @@ class Site:
     misses: int = 0  # searches in a row that did not explain it
     wide_at_misses: int = 2
     answer: Holder | None = None
+    lengths: dict[tuple[str, int], int] = field(default_factory=dict)  # see `Path.growing`
 
     @property
     def replaced(self) -> bool:
