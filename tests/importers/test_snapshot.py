@@ -201,3 +201,18 @@ def test_real_snapshots_agree_with_themselves(index):
         AND b.alloc_ns < coalesce(a.release_ns, 1e9)"""
     )
     assert not [one for one in report_of(run)["findings"] if one["kind"] != "waste"]
+
+
+def test_last_step_lasts_through_its_frees_but_not_through_the_teardown(tmp_path):
+    history = []
+    for step in range(3):
+        kept, passing = CUDA + MiB + 512 * step, CUDA
+        history += [event("alloc", kept, 512, line=1), event("alloc", passing, 4096, line=2)]
+        history += [event(action, passing, 4096) for action in ("free_requested", "free_completed")]
+    history.append(event("free_requested", kept, 512))
+
+    run = load(tmp_path, {"segments": [], "device_traces": [history]})
+
+    held = "SELECT arg_max(allocated_bytes, time_ns) FROM pool_totals WHERE time_ns < s.end_ns"
+    rows = run.rows(f"SELECT ({held}) AS held FROM steps s ORDER BY step")
+    assert [row.held for row in rows] == [512, 1024, 1536]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import getopt
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from msmemscope.settings import NO_HOST_LEAKS, UsageError
 from msmemscope.tree import say
+from stepscope.log.options import as_ascii
 
 HELP = """\
 Usage: msmemscope [options] [--] PROGRAM [ARGS]
@@ -88,6 +90,10 @@ def _split(words: list[str]) -> tuple[list[tuple[str, str]], list[str]]:
     # getopt takes a prefix that fits both an old and a new name for ambiguous; GNU's does not.
     end = words.index("--") if "--" in words else len(words)
     for index, word in enumerate(words[:end]):
+        typed = re.fullmatch("[-\u2013\u2014\uff0d]+([^=\uff1d]+)(?:[=\uff1d](.*))?", word)
+        if typed and not word.isascii() and as_ascii(typed[1]) in (*_VALUED, *_SWITCHES, *_OLD):
+            given = "" if typed[2] is None else f"={typed[2]}"
+            word = words[index] = f"--{as_ascii(typed[1])}{given}"
         flag, equals, value = word.partition("=")
         for new in ("--output-path", "--input-path"):
             if len(flag) > 2 and new.startswith(flag) and flag[2:] not in _OLD:

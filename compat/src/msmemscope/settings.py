@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stepscope.log.errors import StepscopeError
-from stepscope.log.options import split_list
+from stepscope.log.options import as_ascii, split_list
 
 # In the order of their bits in config.json.
 LEVELS = ("op", "kernel")
@@ -159,7 +159,7 @@ class Settings:
         values: dict[str, Any] = {}
         for name, text in texts.items():
             try:
-                values.update(_PARSERS[name](text))
+                values.update(_PARSERS[name](text if name == "output" else as_ascii(text)))
             except UsageError as error:
                 raise UsageError(f"--{name.replace('_', '-')}: {error}") from None
         return cls(texts=dict(texts), **values)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from msprobe.log import MsprobeException
+from stepscope.log.options import as_ascii
 from stepscope.log.text import decode
 
 TASK = "overflow_check"
@@ -146,7 +147,7 @@ def _numbers(key: str, value: Any) -> Numbers:
     _require(isinstance(value, list), key, value, expected)
     ranges = []
     for item in value:
-        match = re.fullmatch(r"(\d{1,7})(?:-(\d{1,7}))?", str(item))
+        match = re.fullmatch(r"(\d{1,7})(?:-(\d{1,7}))?", as_ascii(str(item)))
         first, last = (int(match[1]), int(match[2] or match[1])) if match else (1, 0)
         _require(first <= last <= _LARGEST_NUMBER, key, value, expected)
         ranges.append(range(first, last + 1))

@@ -10,6 +10,7 @@ import click
 
 from stepscope.cli.common import open_path
 from stepscope.log.errors import StepscopeError
+from stepscope.log.options import as_ascii
 
 if TYPE_CHECKING:
     from stepscope.replay.outcomes import Target
@@ -34,7 +35,8 @@ def replay(path: str, device: str | None, as_json: bool, output: str | None) -> 
     """
     from stepscope.replay.outcomes import Target
 
-    match = re.fullmatch(r"(?:(cpu|npu|cuda)(?::(?=\d)|$))?(\d{1,4})?", (device or "").lower())
+    typed = as_ascii(device or "").lower()
+    match = re.fullmatch(r"(?:(cpu|npu|cuda)(?::(?=\d)|$))?(\d{1,4})?", typed)
     if not match:
         raise StepscopeError(f"--device: {device!r} is no device. Write npu:0, cuda:0 or cpu.")
     show_replay(path, Target(match[1], int(match[2] or 0)), output, as_json=as_json)
@@ -43,11 +45,13 @@ def replay(path: str, device: str | None, as_json: bool, output: str | None) -> 
 def show_replay(path: str, target: Target, output: str | None, *, as_json: bool = False) -> None:
     run = open_path(path)
 
+    from stepscope.importers.archives import unpacked
     from stepscope.replay.replaying import replay_run
     from stepscope.report.console import make_console
     from stepscope.report.replay import check_result_file, print_replay, replay_json, write_result
 
-    folder = Path(path) if Path(path).is_dir() else Path(path).parent
+    opened = unpacked(Path(path)).root
+    folder = opened if opened.is_dir() else opened.parent
     if output:
         check_result_file(Path(output), folder)
     result = replay_run(run, folder, target)

@@ -31,9 +31,21 @@ SMALLEST_MAX_SIZE = 2 << 20
 EMPTY_CYCLE_STATUS = 4
 
 
+# What NFKC leaves as it is: dashes and tildes, the enumeration comma, the ideographic full stop.
+_PUNCTUATION = str.maketrans(
+    dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2015\u2212\u301c~", "-")
+    | {"\u3001": ",", "\u3002": ".", "\u200b": "", "\ufeff": ""}
+)
+
+
+def as_ascii(text: str) -> str:
+    """What was meant by full-width digits, letters and punctuation. Not for paths."""
+    return unicodedata.normalize("NFKC", text).translate(_PUNCTUATION).strip()
+
+
 def split_list(text: str) -> list[str]:
     """Items between commas, full-width ones too."""
-    return [item.strip() for item in unicodedata.normalize("NFKC", text).split(",") if item.strip()]
+    return [item.strip() for item in as_ascii(text).split(",") if item.strip()]
 
 
 @dataclass(frozen=True)
@@ -44,7 +56,7 @@ class Steps:
 
     @classmethod
     def parse(cls, text: str) -> Steps:
-        matches = [re.fullmatch(r"(\d+)(?: *- *(\d+))?", item) for item in split_list(text)]
+        matches = [re.fullmatch(r"(\d+)(?: *--? *(\d+))?", item) for item in split_list(text)]
         ranges = tuple((int(m[1]), int(m[2] or m[1])) for m in matches if m)
         if not ranges or len(ranges) < len(matches) or any(not 1 <= a <= b for a, b in ranges):
             raise StepscopeError(
@@ -152,7 +164,9 @@ def read_option(name: str, given: object, environment: Mapping[str, str]) -> Any
     if not text and given is None:
         return None
     try:
-        return _PARSERS[name](text)
+        if name != "output" and re.search(r"\d{19}", as_ascii(text)):
+            raise StepscopeError("the number is too large. Give at most 18 digits.")
+        return _PARSERS[name](text if name == "output" else as_ascii(text))
     except StepscopeError as error:
         where = variable_of(name) if given is None else f"--{name.replace('_', '-')}"
         raise StepscopeError(f"{where}: {error}") from None

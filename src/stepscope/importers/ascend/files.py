@@ -9,6 +9,7 @@ from pathlib import Path
 
 from stepscope.importers import csv_files
 from stepscope.importers.ascend import database
+from stepscope.importers.copies import usual_name
 from stepscope.importers.sources import Candidate, Source
 
 # Each kind of table, and columns that it has in every version. The first that fits counts.
@@ -32,19 +33,30 @@ _KEYS = [(kind, {csv_files.key(name) for name in names.split(",")}) for kind, na
 
 _VENDOR_NAME = re.compile(
     r"(kernel_details|operator_details|(cluster_)?step_trace_time|op_statistic|api_statistic"
-    r"|operator_memory|memory_record|npu_module_mem|static_op_mem)\.csv|trace_view\.json"
+    r"|operator_memory|memory_record|npu_module_mem|static_op_mem)\.(csv|xlsx?)|trace_view\.json"
     r"|ascend_(pytorch|mindspore)_profiler(_\d+)?\.db"
 )
 _EXPORT_TIME = re.compile(r"_\d{14,17}(?=\.|_slice_)")
 _SLICE = re.compile(r"_slice_\d+")
 _TIMELINE = re.compile(r"msprof(_\d+|_slice)*\.json")
-_OUTPUT_FOLDERS = ("ASCEND_PROFILER_OUTPUT", "mindstudio_profiler_output")
+_OUTPUT_FOLDERS = ("ascend_profiler_output", "mindstudio_profiler_output")
+_MSPROF_FOLDER = re.compile(r"PROF_|(?i:prof_\d{6}_\d{14})")
 _TRACE_MARKS = re.compile(rb'"(Ascend Hardware|torch_to_npu|Task Type|AscendCL@\w+|Node@launch)"')
 _TEXT_TIME = re.compile(rb'"ts"\s*:\s*"\d')
 
 
 def table_kind(keys: Set[str]) -> str | None:
     return next((kind for kind, needed in _KEYS if needed <= keys), None)
+
+
+def missing_column(path: Path) -> str | None:
+    """The column whose loss keeps a table from being recognised."""
+    for keys in csv_files.headers(Candidate(path).head):
+        for _, names in _HEADERS:
+            absent = [name for name in names.split(",") if csv_files.key(name) not in keys]
+            if len(absent) == 1:
+                return absent[0]
+    return None
 
 
 def kind_of(file: Candidate) -> str | None:
@@ -60,32 +72,36 @@ def kind_of(file: Candidate) -> str | None:
         kind = "info" if b'"common_config"' in head else None
     else:
         kind = next(filter(None, map(table_kind, csv_files.headers(file.head))), None)
-    return kind or ("unreadable" if _VENDOR_NAME.fullmatch(plain_name(file.path)) else None)
+    return kind or ("unreadable" if _VENDOR_NAME.fullmatch(vendor_name(file.path)) else None)
 
 
 def plain_name(path: Path) -> str:
-    return path.name.removesuffix(".gz")
+    return path.name.lower().removesuffix(".gz")
+
+
+def vendor_name(path: Path) -> str:
+    """What the profiler probably called the file or folder, before it was copied about."""
+    return usual_name(plain_name(path))
 
 
 def _is_trace(path: Path, head: bytes) -> bool:
     if b'"ph"' not in head:
         return False
     if head.startswith(b"{"):
-        return bool(
-            _TEXT_TIME.search(head) and (_TRACE_MARKS.search(head) or b'"Fwd thread id"' in head)
-        )
+        is_host_only = b'"Fwd thread id"' in head and b'"schemaVersion"' not in head  # Kineto's key
+        return bool(_TEXT_TIME.search(head) and (_TRACE_MARKS.search(head) or is_host_only))
     return bool(
         _TRACE_MARKS.search(head)
-        or path.name.startswith(("trace_view", "msprof_"))
+        or vendor_name(path).startswith(("trace_view", "msprof_"))
         or (_TEXT_TIME.search(head) and re.search(rb'"(cpu_op|process_name|NPU[ \d]*)"', head))
     )
 
 
 def is_from_msprof(path: Path) -> bool:
     return bool(
-        _EXPORT_TIME.search(path.name)
-        or path.name.startswith(("msprof_", "op_summary", "task_time"))
-        or path.parent.name == "mindstudio_profiler_output"
+        _EXPORT_TIME.search(vendor_name(path))
+        or vendor_name(path).startswith(("msprof_", "op_summary", "task_time"))
+        or vendor_name(path.parent) == _OUTPUT_FOLDERS[1]
     )
 
 
@@ -96,8 +112,8 @@ def group(candidates: Sequence[Candidate]) -> list[Source]:
     frameworks = described | {
         home
         for path, home in homes.items()
-        if path.parent.name == _OUTPUT_FOLDERS[0]
-        or plain_name(path) in ("trace_view.json", "kernel_details.csv")
+        if vendor_name(path.parent) == _OUTPUT_FOLDERS[0]
+        or vendor_name(path) in ("trace_view.json", "kernel_details.csv")
     }
     members: dict[Path, list[Path]] = defaultdict(list)
     sources = []
@@ -117,10 +133,10 @@ def group(candidates: Sequence[Candidate]) -> list[Source]:
 
 def _home(path: Path, described: set[Path]) -> Path:
     for folder in path.parents[:3]:
-        if folder.name.startswith("PROF_"):
+        if _MSPROF_FOLDER.match(folder.name):
             return folder
     folder = path.parent
-    is_inner = folder.name in _OUTPUT_FOLDERS or folder.parent in described
+    is_inner = vendor_name(folder) in _OUTPUT_FOLDERS or folder.parent in described
     return folder.parent if is_inner and folder not in described else folder
 
 
@@ -134,7 +150,7 @@ def _split(home: Path, paths: list[Path], kinds: dict[Path, str]) -> list[Source
     apart: list[list[Path]] = []
     for (kind, _), named in series.items():
         usual = [name for name in named if _VENDOR_NAME.fullmatch(name.name)]
-        has_timeline = any(_TIMELINE.fullmatch(name.name) for name in named)
+        has_timeline = any(_TIMELINE.fullmatch(vendor_name(name)) for name in named)
         for name, files in named.items():
             if len(named) == 1 or kind == "unreadable" or usual == [name] or has_timeline:
                 together += files
@@ -160,4 +176,4 @@ def by_kind(source: Source) -> dict[str, list[Path]]:
 def _preferred(paths: list[Path]) -> list[Path]:
     own = [path for path in paths if not is_from_msprof(path)]
     # msprof's other traces, such as msprof_tx, repeat parts of its timeline.
-    return own or [path for path in paths if _TIMELINE.fullmatch(plain_name(path))] or paths
+    return own or [path for path in paths if _TIMELINE.fullmatch(vendor_name(path))] or paths

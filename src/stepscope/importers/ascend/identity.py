@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import fnmatch
 import json
 import re
 from pathlib import Path
 from typing import Any
 
 from stepscope.importers.ascend.database import Database
+from stepscope.importers.copies import original_name, usual_name
 from stepscope.log.text import decode
 from stepscope.store.manifest import Process
 
 
 def describe_from_name(root: Path, process: Process) -> None:
-    name = root.absolute().name
-    if match := re.fullmatch(r"(.+)_(\d+)_\d{14,}_ascend_(pt|ms)", name):
+    name = original_name(root.absolute().name)
+    if match := re.fullmatch(r"(.+)_(\d+)_\d{14,}_ascend_(pt|ms)", name, re.IGNORECASE):
         process.host, process.pid = match[1], int(match[2])
     if match := re.search(r"(?:rank|_profiler)[-_ ]?(\d{1,6})(?!\d)", name, re.IGNORECASE):
         process.rank = int(match[1])
@@ -33,12 +35,16 @@ def describe_from_database(database: Database, process: Process) -> None:
 def describe_from_folder(root: Path, process: Process) -> None:
     if not root.is_dir():
         return
-    metadata = _read(root / "profiler_metadata.json", process)
+    # Longest first, so that an original wins over its copies.
+    by_length = sorted(root.iterdir(), key=lambda path: (-len(path.name), path.name))
+    files = {usual_name(path.name): path for path in by_length}
+    described = files.get("profiler_metadata.json")
+    metadata = _read(described, process) if described else {}
     process.metadata |= {name: _as_text(value) for name, value in metadata.items()}
     process.rank = _rank(_member(metadata, "distributed_args").get("rank"), process.rank)
-    for path in sorted(root.glob("profiler_info*.json"))[:1]:
-        info = _read(path, process)
-        named = _rank(path.stem.rpartition("_")[2], process.rank)
+    for file in sorted(fnmatch.filter(files, "profiler_info*.json"))[:1]:
+        info = _read(files[file], process)
+        named = _rank(Path(file).stem.rpartition("_")[2], process.rank)
         process.rank = _rank(info.get("rank_id"), named)
         for name, value in info.items():
             if name.endswith("_version") and value:

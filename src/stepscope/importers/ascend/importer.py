@@ -174,6 +174,10 @@ def _load_cluster(path: Path, folder: Path) -> list[Process]:
 def _why_unreadable(path: Path) -> str:
     if not path.stat().st_size:
         return "is empty"
+    if path.suffix.lower() in (".xls", ".xlsx"):
+        return "is an Excel workbook, not the CSV file that the profiler wrote"
+    if column := files.missing_column(path):
+        return f"is damaged: it lacks the column {column}"
     expected = {".csv": "header of this table", ".json": "trace events", ".db": "profiler's tables"}
     suffix = Path(files.plain_name(path)).suffix
     return f"is damaged: it lacks the {expected.get(suffix, 'content that it had')}"

@@ -153,7 +153,8 @@ def _integer(value: Any) -> int | None:
 _SORT = """
 CREATE TABLE placed AS
 WITH processes AS (
-    SELECT pid, any_value(label) FILTER (subject = 'process_name') AS process,
+    SELECT pid,
+           replace(any_value(label) FILTER (subject = 'process_name'), chr(160), ' ') AS process,
            any_value(label) FILTER (subject = 'process_labels') AS device
     FROM labels GROUP BY pid
 ), lanes AS (

@@ -6,6 +6,8 @@ import os
 import re
 from pathlib import Path
 
+from stepscope.importers.copies import usual_name
+
 TENSOR_FILE = re.compile(
     r"(?P<operator>\w+)\.(?P<name>.+)\.\d+\.\d+\.(?P<time>\d+)\."
     r"(?P<side>input|output)\.(?P<slot>\d+)\.\w+(?:\.(?P<dtype>\w+))?\.npy"
@@ -17,18 +19,19 @@ _RANK = re.compile(r"rank_(\d{1,9})")
 
 def rank_folder(file: Path) -> Path:
     parents = Path(os.path.abspath(file)).parents
-    levels = next((n for n, p in enumerate(parents[:4]) if _RANK.fullmatch(p.name)), 0)
+    levels = next((n for n, p in enumerate(parents[:4]) if _RANK.fullmatch(usual_name(p.name))), 0)
     return file.parents[levels] if levels < len(file.parents) else parents[levels]
 
 
 def rank_of(folder: Path) -> int:
-    match = _RANK.fullmatch(os.path.basename(os.path.abspath(folder)))
+    match = _RANK.fullmatch(usual_name(os.path.basename(os.path.abspath(folder))))
     return int(match[1]) if match else 0
 
 
 def graph_and_iteration(file: Path) -> tuple[str, int | None]:
     folder = Path(os.path.abspath(file)).parent
-    return folder.parent.name, int(folder.name) if re.fullmatch(r"\d{1,9}", folder.name) else None
+    graph, iteration = usual_name(folder.parent.name), usual_name(folder.name)
+    return graph, int(iteration) if re.fullmatch(r"\d{1,9}", iteration) else None
 
 
 def graph_file(rank: Path, graph: str) -> Path:

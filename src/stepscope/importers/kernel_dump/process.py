@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from stepscope.importers.copies import original_name
 from stepscope.importers.kernel_dump import layout
 from stepscope.importers.kernel_dump.graphs import kernel_key, read_stacks
 from stepscope.importers.sources import Advance, Source
@@ -86,7 +87,7 @@ def import_kernels(source: Source, folder: Path, advance: Advance) -> Process:
 
 def _in_order(files: Iterable[Path]) -> list[_Kernel]:
     """Each file has a timestamp of its own. A kernel in a loop shows as a slot that repeats."""
-    named = [(m, file) for file in files if (m := layout.TENSOR_FILE.fullmatch(file.name))]
+    named = [(m, f) for f in files if (m := layout.TENSOR_FILE.fullmatch(original_name(f.name)))]
     kernels: list[_Kernel] = []
     latest: dict[tuple[Path, str], _Kernel] = {}
     for match, file in sorted(named, key=lambda pair: int(pair[0]["time"])):

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence, Set
 from pathlib import Path
 
+from stepscope.importers.copies import usual_name
 from stepscope.importers.csv_files import headers
 from stepscope.importers.memscope import databases
 from stepscope.importers.sources import Candidate, Source
@@ -15,7 +16,8 @@ _DUMP_TABLE = re.compile(rb'CREATE TABLE\s+["`\[]?(memscope|leaks)_dump\b', re.I
 
 
 def is_dump_header(keys: Set[str]) -> bool:
-    return {"event", "eventtype", "attr"} <= keys
+    # Either will do, so that a column that was deleted is named.
+    return {"event", "eventtype"} <= keys and bool(keys & {"attr", "ptr"})
 
 
 def is_trace_header(keys: Set[str]) -> bool:
@@ -50,5 +52,5 @@ def _is_dump(candidate: Candidate) -> bool:
 def _tree_of(path: Path) -> Path:
     """A process spreads its rows over `device_*/dump`. A file elsewhere stands alone."""
     device = path.parent.parent
-    in_tree = path.parent.name == "dump" and device.name.startswith("device_")
+    in_tree = usual_name(path.parent.name) == "dump" and device.name.lower().startswith("device_")
     return device.parent if in_tree else path

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -12,10 +13,12 @@ from stepscope.importers.memscope import files
 from stepscope.importers.memscope.columns import DUMP, NUMBERS, TRACE, Layout, locate
 from stepscope.importers.sources import Advance, Candidate
 from stepscope.log.errors import StepscopeError
+from stepscope.log.text import decode
 
 # A smaller file may have been through a spreadsheet, and is read whole by the reader that copes.
 STREAMED_BYTES = 4 << 20
 _BLOCK_BYTES = 8 << 20
+_ROUNDED_TIME = re.compile(rb",\d(\.\d+)?E\+1\d,")  # as Excel writes a long number
 
 
 def batches(
@@ -24,7 +27,8 @@ def batches(
     is_trace = files.is_trace(file)
     layout = TRACE if is_trace else DUMP
     size = file.path.stat().st_size
-    if size > STREAMED_BYTES and file.head.startswith((b"ID,Event,", b"FuncInfo,")):
+    is_as_written = file.head.startswith((b"ID,Event,", b"FuncInfo,"))
+    if size > STREAMED_BYTES and is_as_written and not _ROUNDED_TIME.search(file.head):
         for batch in _stream(file, layout, notes):
             yield layout, batch
             advance(step := min(size, _BLOCK_BYTES))
@@ -83,4 +87,4 @@ def _text(cells: pa.Array) -> pa.Array:
     try:
         return cells.cast(pa.string())
     except pa.ArrowInvalid:
-        return pa.array([cell.decode(errors="replace") for cell in cells.to_pylist()], pa.string())
+        return pa.array(list(map(decode, cells.to_pylist())), pa.string())

@@ -7,11 +7,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from stepscope.importers.msprobe.layout import COMPANIONS, TENSOR_FOLDER, rank_root
+from stepscope.importers.copies import usual_name
+from stepscope.importers.msprobe.layout import TENSOR_FOLDER, is_companion, rank_root, step_of
 from stepscope.importers.sources import Advance, Candidate, Source
 from stepscope.store.manifest import Process
 
 _KEYS = [re.compile(rb'"%s"\s*:' % key) for key in (b"task", b"level", b"data")]
+_DATA_FIRST = re.compile(
+    rb'"data"\s*:\s*\{\s*"[^"]+\.(forward|backward)(\.\d+)?"\s*:'
+)  # keys were sorted
 
 
 def find(candidates: Sequence[Candidate]) -> list[Source]:
@@ -20,24 +24,31 @@ def find(candidates: Sequence[Candidate]) -> list[Source]:
         return []
     beside: defaultdict[Path, list[Path]] = defaultdict(list)
     for one in candidates:
-        if one.path.name in COMPANIONS:
+        if is_companion(one.path):
             beside[one.path.parent].append(one.path)
         elif one.path.parent.name == TENSOR_FOLDER:
             beside[one.path.parent.parent].append(one.path)
     ranks: defaultdict[tuple[Path, str], list[Path]] = defaultdict(list)
-    for dump in dumps:
-        ranks[rank_root(dump), dump.name] += [dump, *beside.pop(dump.parent, [])]
+    taken: set[tuple[Path, str, int | None]] = set()
+    for dump in sorted(dumps, key=lambda dump: len(str(dump))):  # originals before their copies
+        root, name, step = rank_root(dump), usual_name(dump.name), step_of(dump)
+        if (root, name, step) in taken:  # a second dump of this step is of another job
+            name = str(dump)
+        taken.add((root, name, step))
+        ranks[root, name] += [dump, *beside.pop(dump.parent, [])]
     return [
         Source(root if name == "dump.json" else files[0], tuple(files))
-        for (root, name), files in ranks.items()
+        for (root, name), files in sorted(ranks.items())
     ]
 
 
 def _is_dump(one: Candidate) -> bool:
-    if one.path.parent.name == TENSOR_FOLDER or one.path.name in COMPANIONS:
+    if one.path.parent.name == TENSOR_FOLDER or is_companion(one.path):
         return False
     header = one.json_head[:8192]
-    return header.startswith(b"{") and all(key.search(header) for key in _KEYS)
+    if not header.startswith(b"{"):
+        return False
+    return all(key.search(header) for key in _KEYS) or bool(_DATA_FIRST.search(header))
 
 
 def load(source: Source, folder: Path, advance: Advance) -> list[Process]:

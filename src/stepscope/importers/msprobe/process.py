@@ -8,8 +8,9 @@ from typing import Any
 
 from stepscope.importers.msprobe import frames
 from stepscope.importers.msprobe.layout import (
-    COMPANIONS,
     TENSOR_FOLDER,
+    companion,
+    is_companion,
     rank_of,
     step_of,
     tensor_file,
@@ -30,7 +31,7 @@ _FLOAT64 = (
 
 
 def import_rank(source: Source, folder: Path, advance: Advance) -> Process:
-    dumps = [f for f in source.files if f.name not in COMPANIONS and f.parent.name != TENSOR_FOLDER]
+    dumps = [f for f in source.files if not is_companion(f) and f.parent.name != TENSOR_FOLDER]
     dumps.sort(key=lambda dump: step_of(dump) or 0)
     failures: list[StepscopeError] = []
     with TableWriter(folder) as writer:
@@ -110,6 +111,11 @@ class _Rank:
         data = content.get("data")
         if not isinstance(data, dict):
             raise _damaged(dump, "its `data` is no JSON object")
+        if len(data) > 1 and "task" in list(content)[list(content).index("data") :]:
+            raise StepscopeError(
+                f"{dump} was saved with its keys sorted or reordered, which loses the order of "
+                "the calls. Use the file as msprobe wrote it."
+            )
         flagged = content.get("task") == "overflow_check"
         for key in ("task", "level"):
             self.metadata[key] = str(content.get(key)).encode(errors="replace").decode()
@@ -178,7 +184,7 @@ class _Rank:
         self._writer.add_rows("overflow_tensors", tensors)
 
     def _companion(self, dump: Path, name: str) -> dict[str, Any]:
-        path = dump.with_name(name)
+        path = companion(dump, name)
         try:
             return _read_object(path) if path.is_file() else {}
         except StepscopeError as error:

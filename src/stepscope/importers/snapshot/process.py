@@ -38,8 +38,9 @@ def import_snapshot(path: Path, folder: Path, advance: Advance) -> Process:
             end_ns = _Tables(writer, snapshot, start_ns).write()
     except (msgspec.ValidationError, TypeError, OverflowError) as error:
         raise damaged(path, error) from None
-    write_steps(folder, start_ns + 1)
-    rank = re.search(r"(?<![a-z])rank[-_]?(\d{1,6})(?!\d)", f"{path.stem} {path.parent.name}")
+    write_steps(folder, start_ns + 1, through_frees=True)
+    named = f"{path.stem} {path.parent.name}".lower()
+    rank = re.search(r"(?<![a-z])rank[-_]?(\d{1,6})(?!\d)", named)
     return Process(
         source="snapshot",
         timed=timed,

@@ -1,0 +1,105 @@
+"""Writes an archive's regular files into a folder, and nowhere else."""
+
+from __future__ import annotations
+
+import errno
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from stepscope.importers.archives.members import DAMAGE, Member, tar_members, zip_members
+from stepscope.log.errors import StepscopeError
+from stepscope.log.units import format_size
+
+MOST_MEMBERS = 200_000
+# Traces shrink about 20 times. Small archives may hold anything, such as the zeros of a log.
+MOST_GROWTH, ALWAYS_ALLOWED_BYTES = 200, 4 << 30
+_COPY_BYTES = 1 << 20
+_BAD_NAME = (errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
+
+
+def unpack(path: Path, kind: str, folder: Path, progress: Callable[[int, int], None]) -> list[str]:
+    """Returns the names of the links and special files, which are left out."""
+    size = path.stat().st_size
+    try:
+        with path.open("rb") as file:
+            target = _Target(path, folder, lambda: progress(file.tell(), size))
+            if kind == "tar":
+                return target.write(tar_members(file))
+            with zip_members(path, file) as members:
+                target.check(len(members), sum(member.size for member in members))
+                return target.write(members)
+    except NotImplementedError as error:
+        raise StepscopeError(
+            f"{path} is packed in a way that stepscope does not open ({error}). Unpack it first."
+        ) from None
+    except (*DAMAGE, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL, *_BAD_NAME):
+            raise
+        cause = getattr(error, "strerror", None) or str(error).splitlines()[:1] or "no end"
+        cause = cause[0][:80] if isinstance(cause, list) else cause
+        if cause == "File is not a zip file":
+            cause = "it lacks the list of files at its end"
+        raise StepscopeError(f"{path} is cut off or damaged ({cause}). Copy it again.") from None
+
+
+class _Target:
+    def __init__(self, archive: Path, folder: Path, tick: Callable[[], None]) -> None:
+        self._archive, self._folder, self._tick = archive, folder, tick
+        self._most_bytes = max(ALWAYS_ALLOWED_BYTES, MOST_GROWTH * archive.stat().st_size)
+        self._free_bytes = shutil.disk_usage(folder).free
+
+    def check(self, count: int, size: int) -> None:
+        if count > MOST_MEMBERS:
+            raise StepscopeError(
+                f"{self._archive} holds over {MOST_MEMBERS:,} files and folders. "
+                "Unpack it, and give the folder of the profile itself."
+            )
+        if size > self._most_bytes:
+            raise StepscopeError(
+                f"{self._archive} unpacks to over {format_size(self._most_bytes)}, more than "
+                f"{MOST_GROWTH} times its size. If you trust it, unpack it yourself."
+            )
+        if size > self._free_bytes:
+            raise StepscopeError(
+                f"{self._archive} unpacks to more than the {format_size(self._free_bytes)} that "
+                "are free. Set STEPSCOPE_CACHE to a folder on another disk."
+            )
+
+    def write(self, members: Iterable[Member]) -> list[str]:
+        left_out, size = [], 0
+        for count, member in enumerate(members, 1):
+            size += member.size
+            self.check(count, size)
+            path = self._place(member.parts)
+            if member.is_folder or _is_litter(member.parts):
+                continue
+            original = self._place(member.same_as) if member.same_as else None
+            if original == path:  # tar stores a file that is named twice as a link to itself
+                continue
+            if not member.open and not (original and original.is_file()):
+                left_out.append("/".join(member.parts))
+                continue
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)  # a later member replaces an earlier one
+            if original:
+                path.hardlink_to(original)
+            elif member.open:
+                with member.open() as source, path.open("wb") as file:
+                    while data := source.read(_COPY_BYTES):
+                        file.write(data)
+                        self._tick()
+        return left_out
+
+    def _place(self, parts: tuple[str, ...]) -> Path:
+        """No symbolic link is ever made, so only `..` could lead out."""
+        if ".." in parts:
+            raise StepscopeError(
+                f"{self._archive} holds {'/'.join(parts)[:80]!r}, which points outside it. "
+                "Pack the folder again, from its parent."
+            )
+        return self._folder.joinpath(*parts)
+
+
+def _is_litter(parts: tuple[str, ...]) -> bool:
+    return "__MACOSX" in parts or any(p.startswith(("._", ".DS_Store")) for p in parts[-1:])
