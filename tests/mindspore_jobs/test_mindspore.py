@@ -5,7 +5,8 @@ import math
 
 import numpy as np
 import pytest
-from support import line_of, report_of
+from manual import blocks
+from support import ROOT, line_of, report_of, write_script
 
 from stepscope.importers.opening import open_any
 
@@ -135,3 +136,15 @@ def test_settings_for_an_npu(plain):
     assert found["unset"] is found["1 INFNAN_MODE"] is None
     assert "disagree" in found["0 INFNAN_MODE"] and "disagree" in found["1 SATURATION_MODE"]
     assert "set to saturate" in found["0 SATURATION_MODE"]
+
+
+@pytest.mark.parametrize("snippet", blocks("python", [ROOT / "docs/mindspore.md"]))
+def test_the_manuals_example_names_the_origin(snippet, plain, tmp_path):
+    prelude = """from mindspore import Tensor, nn, ops
+model, loader = nn.Identity(), [Tensor([1.0]), Tensor([100.0])]
+train = lambda batch: ops.exp(model(batch))
+"""
+    plain(write_script(tmp_path, prelude + snippet))
+
+    (finding,) = report_of(open_any(tmp_path / "dump"))["findings"]
+    assert (finding["line"], finding["steps"]) == (3, [1, 1])

@@ -12,6 +12,7 @@ from stepscope.analysis.hangs_stacks import site_of
 from stepscope.analysis.memory.peak_moments import LiveBlocks, Moment, by_role
 from stepscope.analysis.sites import Line
 from stepscope.log.units import count_of, format_size
+from stepscope.log.user_code import short_path
 from stepscope.store.incidents import Call, Ending
 from stepscope.store.manifest import Process
 from stepscope.store.run import Run
@@ -53,7 +54,7 @@ def find_crash(run: Run) -> Crash | None:
     details = {
         "at": f"{site}{'' if ending.stack else '   (its last recorded line)'}",
         "op": about_operator,
-        "stack": "\n".join(f"{c.function} ({c.file}:{c.line})" for c in _shown(stack)),
+        "stack": "\n".join(f"{c.function} ({short_path(c.file)}:{c.line})" for c in _shown(stack)),
         "live": live,
         "why": _about_kill(ending),
         "acl": _about_acl(ending),

@@ -19,6 +19,7 @@ from stepscope.analysis.hangs_stacks import (
     site_of,
 )
 from stepscope.log.units import count_of
+from stepscope.log.user_code import short_path
 from stepscope.store.incidents import Call, Sighting, Stall
 
 _SHOWN_GROUPS = 6
@@ -193,10 +194,11 @@ def _describe(group: Group) -> list[str]:
     native = [c for c in stack if c.line is None and not c.function.startswith("0x")]
     python = [c for c in stack if c.line is not None]
     shown = native[:_SHOWN_NATIVE] + [c for i, c in enumerate(python) if c.is_user or not i][:6]
-    return [
-        f"{_names(group)}: {activity_of(group[0])}",
-        *(f"  {c.function[:80]} ({c.file}{f':{c.line}' if c.line else ''})" for c in shown),
+    frames = [
+        f"  {call.function[:80]} ({short_path(call.file)}{f':{call.line}' if call.line else ''})"
+        for call in shown
     ]
+    return [f"{_names(group)}: {activity_of(group[0])}", *frames]
 
 
 def _helpers_of(process: Sighting, processes: list[Sighting], ranks: Group) -> list[str]:

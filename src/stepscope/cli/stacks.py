@@ -88,12 +88,11 @@ def _announce(stalls: list[Stall]) -> bool:
 
 
 def _print(label: str, finding: Finding, notes: list[str], *, stderr: bool) -> None:
-    from stepscope.report.console import make_console, print_line
+    from stepscope.report.console import make_console, print_details, print_line
 
     console = make_console(stderr=stderr)
     with console:  # one write, so that the job's own output does not cut in
         print_line(console, label, finding.summary, "bold red")
-        for name, text in finding.details.items():
-            print_line(console, name, text, indent=2)
+        print_details(console, finding.details)
         for note in notes:
             print_line(console, "note", note, "yellow")

@@ -13,6 +13,7 @@ _LIBRARY = re.compile(
       (^|/)(site|dist)-packages/
     | /lib(64)?/python\d\.\d+t?/
     | /torchinductor_[^/]*/
+    | /\w\w/c[a-z2-7]{51}\.py$   # torch.compile's code, in a cache of the user's choosing
     | (^|/)torch(_npu)?/   # checkouts of torch, and the shortened paths in profilers' traces
     | ^(transformers|accelerate|deepspeed|diffusers|peft|trl|vllm|timm|triton|apex|flash_attn
        |(pytorch_)?lightning|torch(vision|audio|metrics)|numpy|PIL|tqdm|mindspore

@@ -57,7 +57,8 @@ def adapter_library(
     link_flags: Sequence[str] = (),
 ) -> Path:
     """A device adapter, linked to the core. `name` should hold its backend's version."""
-    return _library(name, sources, compile_flags, [str(core_library()), *link_flags])
+    core = core_library().resolve()  # a link to the cache must not make another build
+    return _library(name, sources, compile_flags, [str(core), *link_flags])
 
 
 def _library(

@@ -33,6 +33,14 @@ def print_line(
     console.print(plain(head, style), plain(text.replace("\n", "\n" + " " * len(head))), sep="")
 
 
+def print_details(console: Console, details: dict[str, str]) -> None:
+    """The labelled lines under a verdict."""
+    width = max(map(len, details), default=0)
+    for label, text in details.items():
+        style = "green" if label == "fix" else "dim"
+        print_line(console, label.ljust(width), text, style, indent=2)
+
+
 def print_table(
     console: Console, columns: Sequence[str], rows: Iterable[Sequence[object]], title: str = ""
 ) -> None:

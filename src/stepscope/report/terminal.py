@@ -12,7 +12,7 @@ from stepscope.analysis.diagnosis import Diagnosis, ProcessSummary
 from stepscope.analysis.findings import Finding
 from stepscope.analysis.merging import name_ranks
 from stepscope.log.units import count_of, format_size
-from stepscope.report.console import print_line
+from stepscope.report.console import print_details, print_line
 from stepscope.report.memory import print_owners, print_peak
 from stepscope.report.timing import print_timing
 from stepscope.store.mapping import LEFT_OUT
@@ -31,7 +31,7 @@ def print_report(console: Console, diagnosis: Diagnosis, path: str) -> None:
     shown = sorted(crashes, key=lambda crash: not crash.first)[:_MOST_CRASHES]
     for crash in shown:
         print_line(console, "CRASH", crash.summary, "bold red")
-        _print_details(console, crash.details, path)
+        print_details(console, crash.details)
     notes = [note for note in diagnosis.notes if note not in crash_notes(shown)]
     for finding in diagnosis.findings[:_MOST_FINDINGS]:
         _print_finding(console, finding, diagnosis.has_ranks, path)
@@ -61,16 +61,8 @@ def _print_finding(console: Console, finding: Finding, with_rank: bool, path: st
     if finding.kind == "hang":  # its summary names the ranks
         rank = ""
     print_line(console, finding.kind.upper(), rank + finding.summary, "bold red")
-    _print_details(console, finding.details, path)
-
-
-def _print_details(console: Console, details: dict[str, str], path: str) -> None:
-    width = max(map(len, details), default=0)
-    for label, text in details.items():
-        text = text.replace("stepscope replay PATH", f"stepscope replay {shlex.quote(path)}")
-        print_line(
-            console, label.ljust(width), text, "green" if label == "fix" else "dim", indent=2
-        )
+    replay = "stepscope replay PATH", f"stepscope replay {shlex.quote(path)}"
+    print_details(console, {key: text.replace(*replay) for key, text in finding.details.items()})
 
 
 def _overview(processes: list[ProcessSummary]) -> str:

@@ -1,0 +1,83 @@
+"""The manual's Python, SQL and command lines work, and its links lead somewhere."""
+
+import os
+import re
+import shlex
+import textwrap
+
+import click
+import pytest
+from manual import PAGES, blocks
+from support import ROOT, command, python, write_script
+
+from stepscope.cli.main import cli
+from stepscope.log.options import Options
+
+RUN = ROOT / "tests/stored/format-1/finished"
+
+# What the snippets take for granted.
+PRELUDE = """
+import torch, stepscope
+
+model, cache = torch.nn.Linear(4, 1), torch.ones(8)
+loader = list(torch.randn(8, 2, 4))
+batch = loader[0]
+
+def train(batch):
+    model(batch).sum().backward()
+"""
+# MindSpore's is run with its own tests; that on devices is a line of a test.
+PYTHON_PAGES = [page for page in PAGES if page.stem not in ("mindspore", "devices")]
+
+
+@pytest.mark.job
+@pytest.mark.parametrize("snippet", blocks("python", PYTHON_PAGES))
+def test_python_runs(snippet, tmp_path):
+    done = python(write_script(tmp_path, textwrap.dedent(PRELUDE) + snippet), cwd=tmp_path)
+
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize("sql", blocks("sql"))
+def test_sql_gives_rows(sql):
+    done = command("query", "--csv", RUN, "--", sql)
+
+    assert len(done.stdout.splitlines()) > 1, done.stderr
+
+
+def command_lines():
+    for block in blocks("sh"):
+        # A line goes on while a quotation is open.
+        text = re.sub(r"#.*", "", block.values[0])
+        for line in re.findall(r'\bstepscope ((?:[^"\n]|"[^"]*")+)', text):
+            yield pytest.param(shlex.split(line), id=f"{block.id}: {line.split()[0]}")
+
+
+@pytest.mark.job
+@pytest.mark.parametrize("words", list(command_lines()))
+def test_a_command_line_is_understood(words, tmp_path):
+    """Those that read are run on a stored run; the others' jobs and hosts are made up."""
+    name, *arguments = words
+    arguments = ["1" if word == "PID" else word for word in arguments]
+    given = cli.get_command(click.Context(cli), name).make_context(name, [*arguments]).params
+    if name == "run":
+        Options.read({}, **given)
+    elif name in ("report", "compare", "export", "query") and "--ray" not in arguments:
+        paths = {given.get(key) for key in ("path", "a", "b")}
+        done = command(name, *(RUN if word in paths else word for word in arguments), cwd=tmp_path)
+        assert done.returncode == 0 and done.stdout, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
+
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_leads_to_every_page():
+    linked = "".join(
+        page.read_text("utf-8") for page in (ROOT / "README.md", ROOT / "docs/run-format.md")
+    )
+
+    assert [name for name in os.listdir(ROOT / "docs") if f"{name})" not in linked] == []
