@@ -42,6 +42,7 @@ def test_flag_beats_variable_and_errors_name_their_source():
     [
         ("/home/li/project/train.py", True),
         ("<ipython-input-3-abc>", True),
+        (f"/cache/a2/ca2{'b' * 49}.py", False),
         ("/env/lib/python3.11/site-packages/transformers/trainer.py", False),
         ("/usr/lib/python3.10/threading.py", False),
         ("torch/nn/modules/module.py", False),

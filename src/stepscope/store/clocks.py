@@ -18,12 +18,14 @@ _FEWEST_REPEATS = 3
 STEPS_TO_BELONG = 5
 _MOST_LOOPS = 6
 
-# Building, loading or wrapping a model repeats its stacks too, once for each layer.
+# Building, loading or wrapping a model repeats its stacks too, once for each layer; and
+# printing a tensor, once for each number.
 _SETUP = """SELECT stack FROM stacks WHERE NOT is_user AND (
     function IN ('reset_parameters', '_apply', '__deepcopy__', '_load_from_state_dict', '_load',
                  'from_pretrained', '_find_and_load', '_init_group', 'load_file', '_compile',
                  'fully_shard', 'parallelize_module', 'distribute_module', 'weight_norm',
                  'spectral_norm', 'register_parametrization')
+    OR file LIKE '%torch/_tensor_str.py'
     OR function = '__init__' AND (file LIKE '%/nn/%' OR file LIKE '%/torch/distributed/fsdp/%'
                                   AND file NOT LIKE '%/_fully_shard/%'))"""
 
@@ -259,5 +261,21 @@ def _name(tables: Tables, group: list[Row]) -> str:
     calls = re.findall(r"([A-Za-z_][\w.]*)\(", frame.code or "")
     calls = [call for call in calls if not call.startswith(("torch.", "F.", "nn."))]
     if entry is not None and len(calls) == 1:
-        return f"calls of `{calls[0]}`"
+        is_inside = frame is not frames[entry - 1] and _is_called_less(
+            tables, frame, chosen.repeats
+        )
+        return f"forward passes within `{calls[0]}`" if is_inside else f"calls of `{calls[0]}`"
     return f"repeats of {frame.file}:{frame.line}"
+
+
+def _is_called_less(tables: Tables, frame: Row, repeats: int) -> bool:
+    """Whether the steps are inside the frame's call, as tokens are: it starts afresh less often."""
+    calls = tables.value(
+        """SELECT max(visits) FROM (
+            SELECT count(*) AS visits FROM blocks
+            WHERE stack IN (SELECT stack FROM stacks WHERE file = $file AND line = $line)
+            GROUP BY stack, module ORDER BY min(block) LIMIT 2)""",
+        file=frame.file,
+        line=frame.line,
+    )
+    return bool(calls and 2 * calls < repeats)

@@ -12,7 +12,7 @@ from stepscope.analysis.leaks.loops import Loop, loops_of
 from stepscope.analysis.leaks.short_runs import kept_every_step
 from stepscope.analysis.leaks.survivors import in_view_of_the_past
 from stepscope.analysis.leaks.suspects import OF_SITE, Suspect, examine, merge
-from stepscope.analysis.sites import line_of, within_library
+from stepscope.analysis.sites import around_compiled, line_of, within_library
 from stepscope.log.units import count_of, format_size
 from stepscope.store.run import Run
 
@@ -116,7 +116,7 @@ def _tensor_finding(run: Run, group: list[Suspect], rate: float, total: int) -> 
     steps = int(loop.numbers[growth.first]), int(loop.numbers[growth.last])
     shape = f"up to {format_size(total)} between collections" if growth.sawtooth else "no plateau"
     details = {"made": f"{top.line}{'   (in its backward pass)' if top.in_backward else ''}"}
-    details |= within_library(run, top.stack)
+    details |= within_library(run, top.stack) | around_compiled(run, top.stack)
     others = dict.fromkeys(s.line.place for s in group if s.line.file and s.line != top.line)
     if others:
         details["also"] = ", ".join([*others][:4])

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from stepscope.analysis.findings import Finding, Verdict
 from stepscope.analysis.memory.oom_causes import Shortage, explain, find_pile
 from stepscope.analysis.memory.peak_moments import Group, LiveBlocks, Moment, by_role, step_at
-from stepscope.analysis.sites import Line, within_library
+from stepscope.analysis.sites import Line, around_compiled, within_library
 from stepscope.log.units import count_of, format_size
 from stepscope.store.run import Run
 from stepscope.store.schema import FRAMEWORK_POOL
@@ -60,7 +60,7 @@ def _finding(
 
     line = Line(refusal.file, refusal.line, refusal.code)
     details = {"at": f"{line}{'   (in its backward pass)' if refusal.in_backward else ''}"}
-    details |= within_library(run, refusal.stack)
+    details |= within_library(run, refusal.stack) | around_compiled(run, refusal.stack)
     if owners:
         details["live"] = _describe_live(owners, groups)
     size = format_size(shortage.requested) if refusal.requested_bytes else "memory"
