@@ -6,6 +6,8 @@ import pytest
 from built_run import build_run
 
 from stepscope.analysis.diagnosis import diagnose
+from stepscope.analysis.findings import Finding
+from stepscope.analysis.overflow.verdict import Origin, judge_origins
 
 NAN, INF = {"has_nan": True}, {"has_pos_inf": True}
 MASK = {"has_neg_inf": True, "source": "literal"}
@@ -135,6 +137,23 @@ def test_repeats_at_a_line_are_one_finding_and_harmless_origins_one_note(tmp_pat
     assert [(f.operator, f.line, f.steps) for f in found.findings] == [("aten::exp_", 10, (2, 4))]
     assert "stepscope replay" in found.findings[0].details["redo"]
     assert "A NaN or an infinity from aten::log at train.py:20 did no harm." in found.notes
+
+
+def test_a_line_that_has_a_finding_is_not_also_called_harmless(tmp_path):
+    found = diagnosed(tmp_path, [call(1, "aten::log"), call(2, "aten::div")], [], [harm(1)])
+
+    assert [finding.operator for finding in found.findings] == ["aten::log"]
+    assert not [note for note in found.notes if "did no harm" in note]
+
+
+@pytest.mark.parametrize(("ranks", "shown"), [(1, ["made", "seen"]), (2, ["made"])])
+def test_a_nan_that_comes_back_from_the_other_ranks_is_one_finding(ranks, shown):
+    made = Origin(8, 10, 0, Finding(kind="overflow", summary="made"))
+    seen = Origin(8, 20, 1, Finding(kind="overflow", summary="seen"))
+
+    verdicts = judge_origins([(0, [made, seen]), (1, [])][:ranks])
+
+    assert [finding.summary for _, verdict in verdicts for finding in verdict.findings] == shown
 
 
 def test_only_the_three_earliest_are_shown(tmp_path):

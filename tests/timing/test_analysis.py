@@ -6,10 +6,12 @@ from built_run import build_run
 from support import command, report_of
 
 from stepscope.analysis.comparison import compare, pick_side
+from stepscope.analysis.timing.loading import slowest_stretch
 from stepscope.analysis.timing.profile import _odd_step
 from stepscope.analysis.timing.steps import StepTime, step_times
 from stepscope.importers.opening import open_any
 from stepscope.log.errors import StepscopeError
+from stepscope.log.units import format_time
 from stepscope.report.export import chrome
 
 
@@ -236,3 +238,24 @@ def test_a_step_that_holds_an_evaluation_is_pointed_out():
     (note,) = _odd_step(times(10, 11, 66, 11, 12))
     assert note.startswith("Step 6 took 6 times as long")
     assert not _odd_step(times(10, 11, 30, 11, 12))
+
+
+def test_a_slow_collator_is_placed_between_the_user_s_own_lines(tmp_path):
+    places = [(1, 40, "<module>"), (2, 9, "__getitem__"), (3, 13, "collate")]
+    run = build_run(
+        tmp_path,
+        sites=[
+            {"stack": stack, "file": "t.py", "line": line, "function": name, "is_user": True}
+            for stack, line, name in places
+        ],
+        operators=[
+            call(1, "loader", 0, 9000, "range", stack=1),
+            call(2, "aten::select", 500, 1000, parent=1, stack=2),
+            call(3, "aten::stack", 7500, 8000, parent=1, stack=3),
+        ],
+    )
+
+    assert slowest_stretch(run, "name = 'loader'", 1)["most"] == (
+        f"{format_time(7000)} a step in the loader, "
+        "between t.py:9 in __getitem__() and t.py:13 in collate()"
+    )

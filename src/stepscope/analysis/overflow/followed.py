@@ -31,10 +31,12 @@ def followed_overflows(run: Run) -> tuple[list[Overflow], list[str]]:
                 "further, but a normalisation that divides by it gives 0: use float32 there."
             )
         else:
-            harmless.append(f"{operator} at {place}")
+            harmless.append((operator, place))
     overflows.sort(key=lambda overflow: overflow.origin.call)
-    if harmless:
-        notes.append(_harmless_note(harmless))
+    # Calling a line harmless would contradict the finding about it.
+    blamed = {line.place for o in overflows if (line := place_of(run, o.origin).line).file}
+    if innocent := [f"{name} at {place}" for name, place in harmless if place not in blamed]:
+        notes.append(_harmless_note(innocent))
     return [o for o in overflows if not any(_is_slope_of(run, o, f) for f in overflows)], notes
 
 

@@ -50,8 +50,14 @@ def judge_origins(processes: Sequence[tuple[int, list[Origin]]]) -> list[tuple[i
     verdicts = []
     shown: Counter[int] = Counter()
     nearest = min((origin.distance for _, _, origin in found), default=0)
+    has_peers = len({rank for rank, _ in processes}) > 1
     for index, rank, origin in found:
-        rivals = (other for _, its, other in found if its != rank)
+        # A rank's own NaN comes back to it through a collective, as the gradients' norm does.
+        rivals = (
+            other
+            for _, its, other in found
+            if its != rank or (has_peers and other.time_ns < origin.time_ns)
+        )
         if origin.distance > nearest and any(_explains(other, origin) for other in rivals):
             verdict = Verdict(notes=[_RECEIVED])
         elif shown[index] == _MOST_PER_PROCESS or not origin.finding:

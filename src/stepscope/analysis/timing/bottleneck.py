@@ -9,6 +9,7 @@ import numpy as np
 from stepscope.analysis.findings import Finding
 from stepscope.analysis.sites import Line, line_of
 from stepscope.analysis.timing.intervals import Intervals
+from stepscope.analysis.timing.loading import slowest_stretch
 from stepscope.analysis.timing.scope import tasks_of
 from stepscope.analysis.timing.statistics import Statistic
 from stepscope.analysis.timing.steps import DeviceTime, StepTime
@@ -136,6 +137,8 @@ def bottleneck(run: Run, budget: Budget, kernels: list[Statistic], syncs: list[S
                 fix = f"take {syncs[0].call} out of the step, since it drains the queue; then {fix}"
     if line.file:
         details["at"] = str(line)
+    if bound == "input-bound":
+        details |= slowest_stretch(run, _LOADER, count)
 
     what = {
         "compute-bound": "computes for",
