@@ -1,7 +1,12 @@
 import numpy as np
 import pytest
 
-from stepscope.analysis.leaks.growth import floor_growth, lowest_levels, sawtooth_growth
+from stepscope.analysis.leaks.growth import (
+    drifts_once_full,
+    floor_growth,
+    lowest_levels,
+    sawtooth_growth,
+)
 from stepscope.analysis.leaks.loops import Loop
 
 
@@ -38,6 +43,17 @@ def test_a_pause_no_longer_than_its_rhythm_is_not_a_plateau():
 
 def test_a_window_that_fills_late_has_still_levelled_off():
     assert floor_growth(np.array([0, *[1] * 50, *range(2, 12), *[11] * 10])) is None
+
+
+@pytest.mark.parametrize(
+    ("later", "drifts"),
+    [([78, 83, 79, 84, 90, 88, 95, 99], True), ([85, 90, 95, 100, 105, 110, 115, 120], False)],
+    ids=["entries of varying length", "entries that keep growing"],
+)
+def test_a_full_cache_is_judged_without_its_filling(later, drifts):
+    counts = np.minimum(np.arange(17), 8)
+
+    assert drifts_once_full(np.array([*range(0, 90, 10), *later]), counts) == drifts
 
 
 def test_garbage_counts_only_when_it_piles_up():

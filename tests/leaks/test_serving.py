@@ -61,3 +61,17 @@ def test_compiled_function_is_shown_with_its_caller(tmp_path):
     (leak,) = job.findings("leak")
     assert leak["details"]["made"].endswith("def embed(x):")
     assert leak["details"]["from"].startswith(f"train.py:{job.line()}   answers.append(")
+
+
+def test_weights_mapped_from_a_file_get_a_note(tmp_path):
+    job = record_forked(
+        tmp_path,
+        """
+        torch.save({"weight": torch.zeros(4096, 1024)}, "weights.pt")
+        net = nn.Linear(1024, 4096, bias=False, device="meta")
+        net.load_state_dict(torch.load("weights.pt", mmap=True), assign=True)
+        net(torch.ones(1024))
+        """,
+    )
+
+    assert any("leaves out 16.0 MiB of weights" in note for note in job.report["notes"])

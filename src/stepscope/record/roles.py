@@ -7,11 +7,13 @@ at the core's milestones and at the end; the analysis generalises from that.
 from __future__ import annotations
 
 import gc
+import os
 import threading
 import weakref
 from typing import TYPE_CHECKING, Any
 
 from stepscope.log.memory_notes import ModuleName, Role
+from stepscope.log.units import format_size
 from stepscope.record.stepping import keep_from_dynamo
 from stepscope.record.survey.budget import Budget
 from stepscope.record.survey.objects import is_a
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 _ACTIVITY = "Finding weights and gradients"
 _MOST_REMEMBERED = 200_000
+_LEAST_UNSEEN_BYTES = 16 << 20
 
 
 class Roles:
@@ -34,6 +37,8 @@ class Roles:
         self._busy = threading.Lock()
         self._looks = Budget(0.05, 0.001)
         self._searched = False
+        self._unseen_bytes = 0  # of the weights at the last look that found any
+        self._pid = os.getpid()
 
     def attach(self) -> None:
         """Called once, as the recording starts."""
@@ -69,6 +74,12 @@ class Roles:
             search = not self._known and not self._searched
             self._searched |= search
             self._look(search=search)
+        # A forked child's weights are in its parent's recording.
+        if final and self._unseen_bytes >= _LEAST_UNSEEN_BYTES and os.getpid() == self._pid:
+            self._session.gap(
+                f"The peak leaves out {format_size(self._unseen_bytes)} of weights on cpu, which "
+                "are mapped from a file (as safetensors are), shared or NumPy's."
+            )
 
     def models(self) -> list[Any]:
         """The modules and optimizers that are known and alive."""
@@ -116,7 +127,7 @@ class Roles:
     def _walk(self, adopt: bool) -> None:
         import torch
 
-        from stepscope.record import roles_models
+        from stepscope.record import roles_blocks, roles_models
 
         for memory in (self._noted, self._names):
             if len(memory) > _MOST_REMEMBERED:
@@ -128,9 +139,14 @@ class Roles:
                 self._names[id(module)] = name
                 self._core.note(ModuleName(self._core.now(), id(module), name).to_json())
         optimizers = [thing for thing in alive if is_a(thing, torch.optim.Optimizer)]
+        weights = []
         for tensor, role, owner in roles_models.tensors_of(modules, optimizers):
             # The free of an older CPU block goes unseen, and gradients are soon freed.
             self._note(tensor, role, owner, adopt=adopt and role != "gradients")
+            if role == "weights":
+                weights.append(tensor)
+        if weights:
+            self._unseen_bytes = roles_blocks.unseen_bytes(self._core, weights)
 
     def _note(self, tensor: object, role: str, name: str | None, *, adopt: bool = False) -> None:
         from stepscope.record.roles_blocks import blocks_of

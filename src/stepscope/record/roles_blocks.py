@@ -29,6 +29,17 @@ def blocks_of(core: Core, tensor: object, *, adopt: bool = False) -> list[int]:
     return found
 
 
+def unseen_bytes(core: Core, weights: list[object]) -> int:
+    """How much of these tensors is CPU memory that torch's allocator did not give."""
+    sizes = {}
+    with torch._C.DisableTorchFunction():
+        for tensor in weights:
+            for part, address in _parts(tensor, _DEEPEST_WRAPPER):
+                if tensors.device_of(part) == "cpu" and not core.block_at("cpu", 0, address):
+                    sizes[address, tensors.Tensor.storage_offset(part)] = tensors.used_bytes(part)
+    return sum(sizes.values())
+
+
 def blocks_at(core: Core, address: int) -> list[int]:
     """The block that starts at a bare address, on whichever device has one."""
     if not 0 < address < 1 << 64:

@@ -89,6 +89,20 @@ def _rate_between_releases(lowest: Ints, floor: Ints, first: int) -> float:
     return float((floor[troughs[-1]] - floor[troughs[0]]) / (troughs[-1] - troughs[0]))
 
 
+def drifts_once_full(lowest: Ints, counts: Ints, fewest_rises: int = FEWEST_RISES) -> bool:
+    """A cache that evicts has a steady count, and bytes that wander with its entries' lengths.
+
+    Added to the time in which it filled, that wandering can pass for growth.
+    """
+    floor = np.minimum.accumulate(counts[::-1])[::-1]
+    rises = np.flatnonzero(np.diff(floor) > 0) + 1
+    if len(rises) < 3 or len(floor) - 1 - rises[-1] <= 1.5 * np.diff(rises).max():
+        return False
+    since = lowest[rises[-1] - 1 :]
+    # Entries that keep growing hardly ever lower the total.
+    return bool((np.diff(since) < 0).mean() > 0.1) or floor_growth(since, fewest_rises) is None
+
+
 def sawtooth_growth(born: Ints, collected: Ints, sizes: Ints) -> Growth | None:
     """Garbage that piles up between collections, from the steps in which it was made and freed."""
     if len(np.unique(born)) < FEWEST_RISES:
@@ -148,9 +162,11 @@ def _measure(
         growth := sawtooth_growth(born[garbage], died[garbage], size_bytes[garbage])
     ):
         return growth
-    growth = floor_growth(lowest_levels(loop, alloc_ns, free_ns, size_bytes), fewest_rises)
-    if not growth:
+    levels = lowest_levels(loop, alloc_ns, free_ns, size_bytes)
+    if not (growth := floor_growth(levels, fewest_rises)):
         return None
     counts = lowest_levels(loop, alloc_ns, free_ns, np.ones_like(size_bytes))
+    if drifts_once_full(levels, counts, fewest_rises):
+        return None
     replaced = bool(counts[growth.last] - counts[growth.first] < fewest_rises - 1)
     return Growth(growth.bytes_per_step, growth.first, growth.last, growth.total_bytes, replaced)
