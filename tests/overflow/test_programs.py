@@ -1,6 +1,7 @@
 """`run --overflow` on small programs. A faulty one marks the line to blame with `# culprit`."""
 
 import csv
+import importlib.util
 import textwrap
 
 import pytest
@@ -336,6 +337,8 @@ def test_the_origin_is_blamed(tmp_path, name):
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_harmless_values_raise_nothing(tmp_path, name):
+    if "transformers" in HEALTHY[name] and not importlib.util.find_spec("transformers"):
+        pytest.skip("transformers is not installed")
     assert check(tmp_path, HEALTHY[name]).findings("overflow") == []
 
 
