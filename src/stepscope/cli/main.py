@@ -10,7 +10,9 @@ import click
 
 import stepscope
 from stepscope.cli import doctor, profiling, reading, recording, replaying, stacks, viewing
-from stepscope.log.errors import StepscopeError
+from stepscope.cli.flags import mend_flags
+from stepscope.log.errors import NO_ROOM, StepscopeError
+from stepscope.log.interruptions import unwinding_on_signals
 
 USAGE_STATUS = 2
 
@@ -44,9 +46,18 @@ for _command in (
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        cli.main(arguments, prog_name="stepscope")
+        with unwinding_on_signals():
+            cli.main(
+                mend_flags(cli, sys.argv[1:] if arguments is None else arguments),
+                prog_name="stepscope",
+            )
     except StepscopeError as error:
         click.echo(f"error: {error}", err=True)
         sys.exit(USAGE_STATUS)
     except BrokenPipeError:  # as in `stepscope query ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        click.echo(f"error: cannot write: {error.strerror}. Free some space.", err=True)
+        sys.exit(USAGE_STATUS)

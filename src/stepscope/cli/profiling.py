@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import tempfile
 from pathlib import Path
 
 import click
@@ -11,6 +10,7 @@ import click
 from stepscope.log.errors import StepscopeError
 from stepscope.log.folders import cache_folder
 from stepscope.log.options import EMPTY_CYCLE_STATUS
+from stepscope.log.scratch import drafted, scratch_folder
 
 
 @click.command("write-cycle", hidden=True)
@@ -26,16 +26,17 @@ def write_cycle(
     """Write one profiler cycle of a run that may still be going on."""
     from stepscope.importers.attach import attach
     from stepscope.report.export import ascend, chrome, stacks
+    from stepscope.report.export.files import staged
     from stepscope.store.fold import fold_logs
     from stepscope.store.manifest import read_manifest
     from stepscope.store.run import Run, open_run
 
-    with tempfile.TemporaryDirectory(dir=cache_folder("unfinished")) as scratch:
+    with scratch_folder(cache_folder("unfinished")) as scratch:
         manifest = read_manifest(folder)
         if manifest.finished:  # by stepscope.stop(), before the script exported
             run = open_run(folder)
         else:
-            run = Run(Path(scratch), fold_logs(folder, Path(scratch), manifest, pid))
+            run = Run(scratch, fold_logs(folder, scratch, manifest, pid))
         own = [one for one in run.each_process() if one.process.pid == pid]
         if not own:
             sys.exit(EMPTY_CYCLE_STATUS)
@@ -53,12 +54,14 @@ def write_cycle(
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             if kind == "chrome":
-                chrome.write_trace([run], target, window=window)
+                with drafted(target) as draft:
+                    chrome.write_trace([run], draft, window=window)
             elif kind != "ascend":
-                stacks.write_folded(run, target, kind == "device-stacks", window=window)
+                with drafted(target) as draft:
+                    stacks.write_folded(run, draft, kind == "device-stacks", window=window)
             elif steps:
-                target.mkdir(exist_ok=True)
-                ascend.write_profile(run, target, window=window)
+                with staged(target) as draft:
+                    ascend.write_profile(run, draft, window=window)
                 click.echo(f"stepscope: profile written to {target}", err=True)
         except OSError as error:
             raise StepscopeError(f"cannot write {target}: {error.strerror or error}.") from None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from stepscope.importers.attach_overflow import load_dumps
 from stepscope.importers.opening import find_sources
 from stepscope.log.errors import StepscopeError
 from stepscope.log.folders import device_traces_folder
+from stepscope.log.scratch import scratch_folder
 from stepscope.store.manifest import Process, read_manifest, write_manifest
 from stepscope.store.nesting import innermost
 from stepscope.store.tables import Tables
@@ -56,8 +56,8 @@ def attach(run: Path, tables_root: Path, process: Process, since_ns: int = 0) ->
 def _imported(cycle: Path, process: Process) -> Iterator[Tables]:
     files = sorted(path for path in cycle.rglob("*") if path.is_file())
     for importer, source in find_sources(files):
-        with tempfile.TemporaryDirectory(dir=cycle.parent) as scratch:
-            for loaded in importer.load(source, Path(scratch), lambda size: None):
+        with scratch_folder(cycle.parent) as scratch:
+            for loaded in importer.load(source, scratch, lambda size: None):
                 tables = Tables({0: Path(scratch, loaded.folder)})
                 if tables.has("device_tasks"):
                     process.notes += [note for note in loaded.notes if note not in process.notes]

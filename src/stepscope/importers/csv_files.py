@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import gzip
 import io
 import re
 import zlib
@@ -15,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
+from stepscope.importers.limits import unpacking
 from stepscope.log.errors import StepscopeError
 from stepscope.log.text import decode
 
@@ -124,10 +124,17 @@ class Sheet:
             )
         return cells
 
+    def _has_decimal_commas(self) -> bool:
+        """Then 158.758 in a column of whole numbers has a point that groups thousands."""
+        measures = (name for name in self.names if re.search(r"\((us|ns|KB|MB)\)$", name, re.I))
+        return self._delimiter != "," and any(
+            _any(self.raw(name), r"^-?[\d.]+,(\d{1,2}|\d{4,})$|^0,\d+$") for name in measures
+        )
+
     def _without_commas(self, cells: pa.Array, name: str) -> pa.Array:
         groups = r"^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"
         with_comma = cells.filter(pc.match_substring(cells, ","))
-        if not len(with_comma) and not _any(cells, r"\.\d{3}\."):
+        if not len(with_comma) and not _any(cells, r"\.\d{3}\.") and not self._has_decimal_commas():
             return cells
         if len(with_comma) and pc.all(pc.match_substring_regex(with_comma, groups)).as_py():
             if _any(with_comma, r"\.|,.*,") or (self._delimiter != ";" and _any(cells, r"\.")):
@@ -214,7 +221,7 @@ def _read(path: Path) -> tuple[bytes, bool]:
         if not data.startswith(b"\x1f\x8b"):
             return data, False
         try:
-            return gzip.decompress(data), False
+            return unpacking(path, io.BytesIO(data)).read(), False
         except EOFError:
             return zlib.decompressobj(wbits=31).decompress(data), True
     except (OSError, zlib.error) as error:

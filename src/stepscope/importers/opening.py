@@ -8,18 +8,21 @@ import importlib
 import itertools
 import os
 import shutil
-import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
+from stepscope.importers import archives
+from stepscope.importers.cache import forget_unused
+from stepscope.importers.copies import without_duplicates
 from stepscope.importers.sources import Advance, Candidate, Importer, Source
 from stepscope.log.errors import StepscopeError
 from stepscope.log.folders import MANIFEST, cache_folder
+from stepscope.log.scratch import scratch_folder
+from stepscope.log.text import decode
 from stepscope.store.manifest import Manifest, Process, is_run, read_manifest, write_manifest
-from stepscope.store.mapping import Failure, Map, in_turn, left_out
+from stepscope.store.mapping import LEFT_OUT, Failure, Map, in_turn, left_out
 from stepscope.store.run import Run, damage_of, open_run
 
 # Modules of this package, in the order in which they may claim files.
@@ -33,7 +36,6 @@ IMPORTERS: tuple[str, ...] = (
 )
 
 _MOST_FILES = 200_000
-_UNUSED_SECONDS = 30 * 24 * 3600
 _SECONDS_A_SOURCE, _BYTES_A_SECOND = 0.05, 50e6  # only to judge whether workers would pay
 _TRY_AGAIN = "try-again"  # in an import that lacks a rank through no fault of its files
 
@@ -44,7 +46,18 @@ Progress = Callable[[int, int], None]
 def open_any(
     path: str | os.PathLike[str], progress: Progress | None = None, map_ranks: Map = in_turn
 ) -> Run:
-    root = Path(path)
+    found = archives.unpacked(Path(path), progress or (lambda done, total: None))
+    try:
+        run = _open(found.root, progress, map_ranks)
+    except StepscopeError as error:
+        raise StepscopeError(found.in_users_terms(str(error))) from None
+    run.manifest.notes = [*found.notes, *map(found.in_users_terms, run.manifest.notes)]
+    for process in run.manifest.processes:
+        process.notes = list(map(found.in_users_terms, process.notes))
+    return run
+
+
+def _open(root: Path, progress: Progress | None, map_ranks: Map) -> Run:
     if not root.exists():
         raise StepscopeError(f"there is no {root}. Check the path.")
     if root.name == MANIFEST and is_run(root.parent):
@@ -81,6 +94,7 @@ def _files_under(root: Path) -> list[Path]:
             continue
         seen.add(real)
         children[:] = sorted(c for c in children if not c.startswith((".", "__MACOSX")))
+        children[:], names = without_duplicates(folder, children), without_duplicates(folder, names)
         paths = (Path(folder, name) for name in sorted(names) if not name.startswith((".", "~$")))
         files += filter(Path.is_file, paths)
         if len(files) > _MOST_FILES:
@@ -139,7 +153,7 @@ def _import(
 ) -> None:
     sources = find_sources(files)
     if not sources:
-        raise StepscopeError(_why_unreadable(root))
+        raise StepscopeError(_why_unreadable(root, files))
     sizes = [sum(file.stat().st_size for file in source.files) for _, source in sources]
     total = sum(sizes)
     done = 0
@@ -149,12 +163,12 @@ def _import(
         done += size
         progress(min(done, total), total)
 
-    _forget_unused(target.parent)
+    forget_unused(target.parent)
     opened = root if root.is_dir() else root.parent
     manifest = Manifest(finished=True)
     failures: list[tuple[str, Failure]] = []
     # Built aside and then renamed, so that an interrupted import leaves nothing that looks whole.
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+    with scratch_folder(target.parent) as scratch:
         draft = Path(scratch, "run")
         loads = [
             _Load(importer.__name__, replace(source, opened=opened), draft / str(number), advance)
@@ -174,11 +188,16 @@ def _import(
             else:
                 manifest.processes += [_adopt(p, load.folder, load.source, root) for p in loaded]
         manifest.notes = left_out(failures, of_all=not manifest.processes)
+        manifest.notes += [
+            f"{LEFT_OUT}: archives within the folder, such as {file.name}. Unpack them first."
+            for file in _unopened_archives(files)[:1]
+        ]
         if not all(failure.is_lasting for _, failure in failures):
             (draft / _TRY_AGAIN).touch()
         manifest.processes.sort(key=lambda process: (process.rank, process.start_ns or 0))
         write_manifest(draft, manifest)
-        shutil.rmtree(target, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            target.rename(scratch / "former")
         with contextlib.suppress(OSError):  # another command has just imported the same
             draft.rename(target)
 
@@ -192,21 +211,24 @@ def _adopt(process: Process, folder: Path, source: Source, root: Path) -> Proces
     return process
 
 
-def _why_unreadable(root: Path) -> str:
+def _unopened_archives(files: list[Path]) -> list[Path]:
+    """Apart from those that seem to have been unpacked where they lie."""
+    named = (file for file in files if archives.SUFFIX.search(file.name))
+    return [f for f in named if not (f.parent / archives.SUFFIX.sub("", f.name)).exists()]
+
+
+def _why_unreadable(root: Path, files: list[Path]) -> str:
     if root.is_dir():
         if runs := sorted(child for child in root.iterdir() if is_run(child)):
             return f"{root} is a folder of runs. Give one of them, such as {runs[-1]}."
+        if packed := _unopened_archives(files):
+            return f"{root} holds archives. Unpack them, or give one, such as {packed[0]}."
         cause = "holds no file that stepscope reads"
+    elif decode(Candidate(root).head).lstrip().startswith(("```", "//", "/*")):
+        return f"{root} begins with a comment or a code fence. Remove what is not the tool's own."
     else:
         cause = "is empty" if not root.stat().st_size else "is of no format that stepscope reads"
     return (
         f"{root} {cause}. Give a stepscope run, an Ascend profile, a torch.profiler trace, "
         "an msMemScope or msprobe dump, or a memory snapshot."
     )
-
-
-def _forget_unused(cache: Path) -> None:
-    for entry in cache.iterdir():
-        with contextlib.suppress(OSError):
-            if entry.stat().st_mtime < time.time() - _UNUSED_SECONDS:
-                shutil.rmtree(entry)

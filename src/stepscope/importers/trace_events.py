@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import numpy as np
 
+from stepscope.importers.limits import check_unpacked
 from stepscope.importers.sources import Advance
 from stepscope.log.errors import StepscopeError
 from stepscope.log.text import as_utf8
@@ -65,6 +66,7 @@ def read_chunks(path: Path, advance: Advance) -> Generator[bytes, None, None]:
                         parts.append(part)
                         wanted -= len(part)
                 ended = wanted > 0
+                check_unpacked(path, stream.tell(), file.tell())
                 advance(file.tell() - told)
                 told = file.tell()
                 yield b"".join(parts)

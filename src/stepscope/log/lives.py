@@ -10,6 +10,7 @@ import json
 import re
 import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,13 +36,16 @@ def tell(run: Path, event: str, pid: int, **facts: object) -> None:
         file.write(f"{line}\n".encode())
 
 
-def read_lives(run: Path, host: str) -> dict[int, Life]:
+def read_lives(run: Path, host: str, is_whole: Callable[[Any], bool] = bool) -> dict[int, Life]:
     """Each pid's events, in its latest life."""
     lives: dict[int, Life] = {}
     with contextlib.suppress(OSError), (run / LOGS / f"lives-{host}.jsonl").open("rb") as file:
         for line in file:
-            with contextlib.suppress(ValueError, KeyError, TypeError):  # cut off by a kill
+            # A line may have been cut off by a kill.
+            with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
                 event = json.loads(line)
+                if not is_whole(event):
+                    continue
                 if event["event"] == "began":
                     lives[event["pid"]] = {}
                 lives.setdefault(event["pid"], {}).setdefault(event["event"], event)

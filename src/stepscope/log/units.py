@@ -17,7 +17,10 @@ def parse_size(text: str) -> int:
     if not match:
         raise StepscopeError(f"{text!r} is not a size. Write it like 512MiB or 2GiB.")
     power = _PREFIXES.index(match[2]) + 1 if match[2] else 0
-    return int(float(match[1]) * 1024**power)
+    size: float = float(match[1]) * 1024**power
+    if size >= 1 << 63:
+        raise StepscopeError(f"{text!r} is more than any machine has. Give a smaller size.")
+    return int(size)
 
 
 def format_size(size: float) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 from collections import Counter, defaultdict
@@ -162,8 +163,11 @@ def write_result(replay: Replay, file: Path | None, opened: Path) -> Path:
         file = next(name for name in names if not (name.exists() or name.is_symlink()))
     check_result_file(file, opened)
     try:
-        with file.open("x", encoding="utf-8") as stream:
+        with file.open("x", encoding="utf-8") as stream, contextlib.ExitStack() as undo:
+            undo.callback(file.unlink)
             stream.write(replay_json(replay) + "\n")
+            stream.flush()
+            undo.pop_all()
     except OSError as error:
         raise StepscopeError(
             f"cannot write {file}: {error.strerror}. Choose another file with -o."

@@ -42,7 +42,7 @@ def print_timing(console: Console, processes: list[ProcessSummary]) -> None:
     if on_device:
         _print_kernels(console, timing, whose)
     print_rows = [
-        [row.name[:60], f"{row.calls:,}", format_time(row.self_ns or 0)]
+        [(row.name or "?")[:60], f"{row.calls:,}", format_time(row.self_ns or 0)]
         + ([format_time(row.device_ns or 0)] if on_device else [])
         for row in timing.operators[:_MOST_ROWS]
     ]
@@ -53,7 +53,7 @@ def print_timing(console: Console, processes: list[ProcessSummary]) -> None:
         console,
         ["API", "level", "calls", "total"],
         [
-            [row.name[:60], row.category, f"{row.calls:,}", format_time(row.total_ns)]
+            [(row.name or "?")[:60], row.category, f"{row.calls:,}", format_time(row.total_ns)]
             for row in apis
         ],
         _title(f"Top host API calls{whose}", apis),
@@ -92,7 +92,7 @@ def _print_kernels(console: Console, timing: Timing, whose: str) -> None:
         busiest = sorted(ratios, key=lambda name: -ratios[name])[:2]
         rows.append(
             [
-                kernel.name[:60],
+                (kernel.name or "?")[:60],
                 kernel.category,
                 f"{kernel.calls:,}",
                 format_time(kernel.total_ns),

@@ -12,6 +12,7 @@ from stepscope.log.lives import Life, dump_file, is_alive, read_lives
 from stepscope.store import ascend_logs
 from stepscope.store.incidents import Call, Ending, parse_dump, python_calls
 from stepscope.store.manifest import Manifest, Process
+from stepscope.store.note_shapes import is_whole_event
 
 _FAULTS = {
     "Segmentation fault": "SIGSEGV", "Aborted": "SIGABRT", "Bus error": "SIGBUS",
@@ -23,7 +24,7 @@ _FAULTS = {
 def note_endings(run: Path, manifest: Manifest, processes: list[Process]) -> list[str]:
     """Sets their `ending`, and returns notes on those that died before they had made a tensor."""
     hosts = (file.stem.removeprefix("lives-") for file in (run / LOGS).glob("lives-*.jsonl"))
-    lives = {host: read_lives(run, host) for host in hosts}
+    lives = {host: read_lives(run, host, is_whole_event) for host in hosts}
     # After an exec, or once a pid is used again, only the latest life is known.
     latest = {(p.host, p.pid): p for p in sorted(processes, key=lambda p: p.start_ns or 0)}
     for (host, pid), process in latest.items():

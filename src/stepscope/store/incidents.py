@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
@@ -15,6 +16,11 @@ from stepscope.log.user_code import is_user_file
 
 HANGS = "hangs"
 MOST_ARRIVALS = 500  # of one process, that are compared with those of others
+
+# Checked when a file is decoded.
+Int = Annotated[int, msgspec.Meta(gt=-(1 << 31), lt=1 << 31)]
+Time = Annotated[int, msgspec.Meta(gt=-(1 << 62), lt=1 << 62)]
+ExitStatus = Annotated[int, msgspec.Meta(ge=-64)]
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -44,7 +50,7 @@ class Sighting(msgspec.Struct, kw_only=True):
     parent_pid: int | None = None
     host: str = ""
     rank: int | None = None
-    world_size: int | None = None
+    world_size: Annotated[int, msgspec.Meta(le=1 << 20)] | None = None
     step: int | None = None  # how many it has marked
     state: str = "waiting"  # or running, stopped, exited
     progressing: bool = False  # while others stand still
@@ -70,7 +76,7 @@ class Ending(msgspec.Struct, kw_only=True):
     """How a process ended, if not well."""
 
     how: str  # crashed; stopped, by its launcher or parent; or failed, with an exit status
-    signal: int | None = None
+    signal: Annotated[int, msgspec.Meta(gt=0, le=64)] | None = None
     exit_status: int | None = None
     stopped_by: str | None = None
     time_ns: int | None = None  # when its parent noticed
@@ -125,6 +131,6 @@ def write_stall(run: Path, stall: Stall) -> None:
 def read_stalls(run: Path) -> list[Stall]:
     stalls = []
     for file in sorted((run / HANGS).glob("*.json")):
-        with contextlib.suppress(OSError, msgspec.DecodeError):
+        with contextlib.suppress(OSError, ValueError, RecursionError):
             stalls.append(msgspec.json.decode(file.read_bytes(), type=Stall))
     return stalls

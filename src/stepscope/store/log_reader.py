@@ -18,12 +18,15 @@ from numpy.typing import NDArray
 from stepscope.log import layout
 from stepscope.log.errors import StepscopeError
 from stepscope.log.layout import Flag, Kind
+from stepscope.store.cells import as_written
+from stepscope.store.note_shapes import check_note
 from stepscope.store.stacks import Frame
 
 RECORD = np.dtype(layout.FIELDS)
 Records = NDArray[np.void]
 
 
+_UNNAMED_FRAME = Frame("<unknown>", None, None)
 _MOST_SEGMENTS = 512  # each takes a file descriptor
 
 
@@ -65,6 +68,8 @@ def _read(files: list[tuple[Path, BinaryIO]]) -> Iterator[Records]:
             raise StepscopeError(f"{path} is not a stepscope log. Move it out of the run.")
         if records[0]["stack"] > layout.VERSION:
             raise StepscopeError(f"{path} was written by a newer stepscope. Upgrade this one.")
+        if records["time"].min() < 0 or records["time"].max() >= 1 << 62:
+            raise StepscopeError(f"{path} is damaged: it holds impossible times. Copy it again.")
         yield _with_separate_frees(records)
 
 
@@ -112,9 +117,11 @@ class Notes:
                 if not line.endswith(b"\n"):
                     break
                 try:
-                    note = json.loads(line.decode(errors="replace"))
-                    self.of[note.pop("note")].append(note)
-                except (ValueError, KeyError, TypeError, AttributeError):
+                    note = _decode(line)
+                    kind = note.pop("note")
+                    check_note(kind, note)
+                    self.of[kind].append(note)
+                except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
                     raise StepscopeError(
                         f"{path} is damaged at byte {offset}. Copy or record the run again."
                     ) from None
@@ -130,6 +137,7 @@ class Notes:
 
     def stacks(self, used: set[int], cwd: str | None) -> Iterator[tuple[int, list[Frame]]]:
         sources = {note["file"]: note["text"].splitlines() for note in self.of["source"]}
+        cells = {note["file"]: note["name"] for note in self.of["source"] if note.get("name")}
         started_ns = self.first("identity").get("time_ns", 0)
         frames = {
             note["id"]: Frame(
@@ -145,9 +153,16 @@ class Notes:
             members, at = [], stack
             while at in links:
                 caller, frame = links[at]
-                members.append(frames[frame])
+                members.append(frames.get(frame, _UNNAMED_FRAME))
                 at = caller if caller < at else 0
-            yield stack, members
+            yield stack, as_written(members, cells) if cells else members
+
+
+def _decode(line: bytes) -> Any:
+    note = json.loads(line.decode(errors="replace"))
+    if b"\\ud" in line:  # Python holds a name that is not UTF-8 as surrogates, and tables cannot
+        return json.loads(json.dumps(note, ensure_ascii=False).encode(errors="replace"))
+    return note
 
 
 def _code(
@@ -158,7 +173,7 @@ def _code(
     path = os.path.join(cwd or "", file)
     try:
         # After an edit the line would be another one. Leave a margin for a file server's clock.
-        if os.stat(path).st_mtime_ns > started_ns + 2 * 10**9:
+        if not os.path.isfile(path) or os.stat(path).st_mtime_ns > started_ns + 2 * 10**9:
             return None
     except (OSError, ValueError):
         return None
@@ -167,7 +182,7 @@ def _code(
 
 def look_up(values: list[Any], ids: NDArray[Any], kind: pa.DataType) -> pa.Array:
     """`values[id]` for each id; null where the notes were cut before naming it."""
-    return pa.array(values, kind).take(pa.array(ids, mask=ids >= len(values)))
+    return pa.array(values, kind).take(pa.array(ids, mask=(ids < 0) | (ids >= len(values))))
 
 
 def nonzero(values: NDArray[Any]) -> pa.Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import msgspec
 
 from stepscope.log.errors import StepscopeError
 from stepscope.log.folders import FORMAT_NAME, FORMAT_VERSION, MANIFEST
-from stepscope.store.incidents import Ending, Stall
+from stepscope.log.text import decode
+from stepscope.store.incidents import Ending, ExitStatus, Int, Stall, Time
 
 
 class Process(msgspec.Struct, kw_only=True):
@@ -20,15 +22,15 @@ class Process(msgspec.Struct, kw_only=True):
     timed: bool = True  # false where the source has only an order, and "times" count events
     is_dump: bool = False  # a memory tool's log: its hooks distort times, and it is often short
     metadata: dict[str, str] = {}
-    rank: int = 0
+    rank: Int = 0
     pid: int | None = None
     parent_pid: int | None = None
     host: str | None = None
     is_worker: bool = False  # a helper of another recorded process, such as a DataLoader's
     command: list[str] = []
     versions: dict[str, str] = {}
-    start_ns: int | None = None
-    end_ns: int | None = None
+    start_ns: Time | None = None
+    end_ns: Time | None = None
     ended_cleanly: bool = True
     ending: Ending | None = None  # None if it ended well, or has not ended
     notes: list[str] = []
@@ -45,7 +47,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     command: list[str] = []
     cwd: str | None = None
     started_ns: int | None = None
-    exit_status: int | None = None  # negative for a signal
+    exit_status: ExitStatus | None = None  # negative for a signal
     finished: bool = False  # the logs have become tables
     processes: list[Process] = []
     stalls: list[Stall] = []  # each has a file of its own, which is read when the run is opened
@@ -60,7 +62,7 @@ class _Header(msgspec.Struct):
 def is_run(folder: Path) -> bool:
     try:
         with (folder / MANIFEST).open("rb") as file:
-            return FORMAT_NAME.encode() in file.read(256)
+            return FORMAT_NAME in decode(file.read(4096))
     except OSError:
         return False
 
@@ -68,7 +70,7 @@ def is_run(folder: Path) -> bool:
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = decode(path.read_bytes())
         version = msgspec.json.decode(text, type=_Header).version
         if version > FORMAT_VERSION:
             raise StepscopeError(
@@ -76,20 +78,28 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{FORMAT_VERSION}. Upgrade stepscope."
             )
         manifest = msgspec.json.decode(text, type=Manifest)
-    except (OSError, ValueError, msgspec.DecodeError) as error:
+    except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
         raise StepscopeError(
             f"{path} is damaged ({error}). Copy or record the run again."
         ) from None
     for process in manifest.processes:
+        if "\0" in process.folder + "".join(process.tables) or len(process.folder) > 255:
+            raise StepscopeError(f"{path} names impossible files. Copy or record the run again.")
         if not (folder / process.folder).resolve().is_relative_to(folder.resolve()):
             raise StepscopeError(f"{path} points outside its run. Copy or record the run again.")
     return manifest
 
 
+def _encode(manifest: Manifest) -> bytes:
+    # A name that is not UTF-8 is held as surrogates, which no file can take.
+    text = json.dumps(msgspec.to_builtins(manifest), indent=1, ensure_ascii=False)
+    return text.encode(errors="replace")
+
+
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     draft = folder / f"{MANIFEST}.{os.getpid()}.part"
     try:
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(manifest), indent=1))
+        draft.write_bytes(_encode(manifest))
         draft.replace(folder / MANIFEST)
     finally:
         draft.unlink(missing_ok=True)

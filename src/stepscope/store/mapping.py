@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -10,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from stepscope.log.errors import StepscopeError
+from stepscope.log.errors import NO_ROOM, StepscopeError
+from stepscope.log.interruptions import was_interrupted
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _MOST_CAUSES = 3
 LEFT_OUT = "Left out"
 
@@ -46,14 +45,17 @@ def in_turn(
 
 
 def attempt(work: Callable[[T], R], item: T) -> R | Failure:
-    """Raises only for a full disk, which is no rank's fault."""
+    """Raises only for an interruption or a full disk, which are no rank's fault."""
     try:
         return work(item)
-    except StepscopeError as error:
-        return Failure(str(error))
     except Exception as error:  # damaged bytes can make a reader raise anything
-        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        if was_interrupted():
             raise
+        for number in NO_ROOM:  # DuckDB gives only the text
+            if os.strerror(number) in str(error) or getattr(error, "errno", None) == number:
+                raise OSError(number, os.strerror(number)) from None
+        if isinstance(error, StepscopeError):
+            return Failure(str(error))
         frame = traceback.extract_tb(error.__traceback__)[-1]
         text = str(error).partition("\n")[0]
         return Failure(

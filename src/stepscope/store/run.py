@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import os
 import shutil
-import tempfile
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ import msgspec
 
 from stepscope.log.errors import StepscopeError
 from stepscope.log.folders import cache_folder
+from stepscope.log.scratch import scratch_path
 from stepscope.store.incidents import read_stalls
 from stepscope.store.manifest import Manifest, Process, is_run, read_manifest
 from stepscope.store.mapping import Failure, Map, in_turn, left_out
@@ -112,9 +112,10 @@ def open_run(path: str | os.PathLike[str], map_ranks: Map = in_turn) -> Run:
     # The job is still running, or was killed together with its launcher.
     from stepscope.store.fold import fold_logs
 
-    scratch = Path(tempfile.mkdtemp(dir=cache_folder("unfinished")))
+    scratch = scratch_path(cache_folder("unfinished"))
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     try:
+        scratch.mkdir(mode=0o700)
         folded = fold_logs(folder, scratch, manifest, map_ranks=map_ranks)
         if read_manifest(folder).finished:  # it ended meanwhile, and its logs were being removed
             return open_run(folder, map_ranks)

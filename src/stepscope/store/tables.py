@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import uuid
 from collections import namedtuple
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,6 +15,8 @@ from numpy.typing import NDArray
 
 from stepscope.log.errors import StepscopeError
 from stepscope.log.folders import cache_folder
+from stepscope.log.interruptions import interruptible
+from stepscope.log.scratch import scratch_path
 from stepscope.store.schema import TABLES
 
 Ints = NDArray[np.int64]
@@ -50,13 +51,14 @@ def connect() -> duckdb.DuckDBPyConnection:
     database = duckdb.connect(
         config={
             # DuckDB numbers its files from 0, so two databases must not share a folder.
-            "temp_directory": str(cache_folder("spill") / uuid.uuid4().hex),
+            "temp_directory": str(scratch_path(cache_folder("spill"))),
             "memory_limit": "1GB",
             "autoinstall_known_extensions": False,
             **_shares,
         }
     )
     database.execute("SET enable_progress_bar = false")
+    interruptible.add(database)
     return database
 
 
@@ -73,6 +75,7 @@ class Tables:
         self._folders = folders
         self._database = database or connect()
         self._cursor = self._database.cursor()
+        interruptible.add(self._cursor)
         self._views: set[str] = set()
         self._windows: list[list[Window]] = []  # a row must lie in one window of each list
 

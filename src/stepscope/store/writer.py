@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from stepscope.log.errors import StepscopeError
 from stepscope.store import schema
 
 _ARROW_TYPES = {
@@ -48,14 +49,15 @@ class TableWriter:
             raise KeyError(f"{table} has no columns {sorted(unknown)}")
         length = max(len(value) for value in columns.values() if not _is_scalar(value))
         if length:
-            arrays = [_column(columns.get(field.name), field.type, length) for field in wanted]
+            arrays = [_checked(table, field, columns.get(field.name), length) for field in wanted]
             if table not in self._files:
                 self._files[table] = _open(self.folder / f"{table}.parquet", wanted)
             self._files[table].write_table(pa.table(arrays, schema=wanted), row_group_size=1 << 17)
 
     def add_rows(self, table: str, rows: Iterable[Mapping[str, Any]]) -> None:
         """Append dictionaries. Keys that the table lacks are ignored."""
-        self.add_arrow(table, pa.Table.from_pylist(list(rows), schema=arrow_schema(table)))
+        listed = list(rows)
+        self.add(table, **{n: [row.get(n) for row in listed] for n in schema.TABLES[table].columns})
 
     def add_arrow(self, table: str, data: pa.Table | pa.RecordBatch) -> None:
         self.add(table, **dict(zip(data.column_names, data.columns, strict=True)))
@@ -76,6 +78,20 @@ def _open(path: Path, wanted: pa.Schema) -> pq.ParquetWriter:
 
 def _is_scalar(value: object) -> bool:
     return value is None or isinstance(value, str | int | float)
+
+
+def _checked(table: str, field: pa.Field, value: Any, length: int) -> pa.Array | pa.ChunkedArray:
+    """Every source passes here, so analyses may subtract and add what they find."""
+    try:
+        return _column(value, field.type, length)
+    except UnicodeEncodeError:  # lone surrogates, as from a file's name that is not UTF-8
+        texts = [value] * length if isinstance(value, str) else value
+        return pa.array([t and t.encode(errors="replace").decode() for t in texts], field.type)
+    except (OverflowError, pa.ArrowInvalid, pa.ArrowTypeError):
+        raise StepscopeError(
+            f"it is damaged: a value for {table}.{field.name} is impossible. "
+            "Copy or record it again."
+        ) from None
 
 
 def _column(value: Any, kind: pa.DataType, length: int) -> pa.Array | pa.ChunkedArray:

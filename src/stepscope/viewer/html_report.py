@@ -7,6 +7,7 @@ from pathlib import Path
 
 from stepscope.analysis.diagnosis import Diagnosis
 from stepscope.log.errors import StepscopeError
+from stepscope.log.scratch import drafted
 from stepscope.store.run import Run
 from stepscope.viewer.markup import h, to_html, translator
 from stepscope.viewer.opened import Card, Opened
@@ -42,14 +43,9 @@ def check_target(target: Path) -> None:
 def write_report(target: Path, path: str, run: Run, diagnosis: Diagnosis) -> None:
     text = _render(Opened(path, run), diagnosis)
     check_target(target)
-    real = target.resolve()  # a link to a report stays a link
-    draft = real.with_name(f".stepscope-{os.getpid()}.part")
     try:
-        try:
+        with drafted(target) as draft:
             draft.write_bytes(text.encode(errors="replace"))
-            draft.replace(real)
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
         raise _cannot_write(target, error) from None
 

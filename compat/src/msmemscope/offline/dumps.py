@@ -6,12 +6,12 @@ import contextlib
 import csv
 import shutil
 import sqlite3
-import tempfile
 from pathlib import Path
 
 from msmemscope.job.tracer import SPOOL
 from msmemscope.offline.windows import asked_windows, step_windows
 from msmemscope.tree import Tree, open_private, stamps_from
+from stepscope.log.scratch import scratch_folder
 from stepscope.report.export.memscope import DumpOptions, write_dumps
 from stepscope.store.run import Run
 
@@ -30,8 +30,8 @@ def write_all(tree: Tree, processes: list[Run]) -> list[Path]:
     for run in processes:
         if run.process.is_worker and "cpu" not in tree.settings.devices:
             continue
-        with tempfile.TemporaryDirectory(dir=tree.root, prefix=".") as draft:
-            files = write_dumps(run, Path(draft), tree.settings.format, _options(tree, run, notes))
+        with scratch_folder(tree.root) as draft:
+            files = write_dumps(run, draft, tree.settings.format, _options(tree, run, notes))
             for file in files:
                 target = _free_name(tree, file.relative_to(draft), taken)
                 target.parent.mkdir(parents=True, exist_ok=True)

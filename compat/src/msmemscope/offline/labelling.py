@@ -8,7 +8,6 @@ import json
 import re
 import shutil
 import sqlite3
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +17,7 @@ from msmemscope.dump_files import ATTR_COLUMN, Row, csv_records, dump_table, is_
 from msmemscope.settings import UsageError
 from stepscope.analysis.memory.waste import waste_labels
 from stepscope.importers.opening import open_any
+from stepscope.log.scratch import scratch_folder
 from stepscope.store.run import Run
 
 _KEY = "inefficient_type"
@@ -86,7 +86,7 @@ def _relabelled(row: Row, labels: list[str]) -> str:
 def _rewrite(path: Path, changes: dict[int, str]) -> str:
     """The first original is the one kept. Its name is hidden, so that importers pass it by."""
     original = path.with_name(f".{path.name}.original")
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
+    with scratch_folder(path.parent) as folder:
         draft = Path(folder, path.name)
         if not original.exists():
             (_copy_database if is_database(path) else shutil.copy2)(path, draft)

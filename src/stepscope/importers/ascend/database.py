@@ -6,7 +6,6 @@ import contextlib
 import gzip
 import shutil
 import sqlite3
-import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,8 +13,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from stepscope.importers.copies import usual_name
 from stepscope.importers.csv_files import key
+from stepscope.importers.limits import unpacking
 from stepscope.log.errors import StepscopeError
+from stepscope.log.folders import cache_folder
+from stepscope.log.scratch import scratch_folder
 
 _CONTENT = {"TASK", "CANN_API", "PYTORCH_API", "OP_MEMORY", "MEMORY_RECORD", "NPU_MEM"}
 _GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
@@ -79,10 +82,10 @@ def _unpacked(path: Path) -> Iterator[Path]:
     if not is_packed:
         yield path
         return
-    with tempfile.NamedTemporaryFile(prefix="stepscope-") as plain, gzip.open(path) as packed:
-        shutil.copyfileobj(packed, plain)
-        plain.flush()
-        yield Path(plain.name)
+    with scratch_folder(cache_folder("spill")) as folder:
+        with path.open("rb") as packed, (folder / "plain.db").open("wb") as plain:
+            shutil.copyfileobj(unpacking(path, packed), plain)
+        yield folder / "plain.db"
 
 
 def kind_of(path: Path) -> str | None:
@@ -90,7 +93,8 @@ def kind_of(path: Path) -> str | None:
         with open_database(path) as database:
             tables = database.tables
     except StepscopeError:
-        return "database" if path.name.startswith(("ascend_", "msprof_", "analysis.")) else None
+        is_ours = usual_name(path.name).startswith(("ascend_", "msprof_", "analysis."))
+        return "database" if is_ours else None
     if "STRING_IDS" in tables and tables & _CONTENT:
         return "database"
     return "analysis" if "StepTraceTime" in tables else None

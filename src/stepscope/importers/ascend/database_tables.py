@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sqlite3
 from collections import defaultdict
 from typing import Any
 
@@ -38,6 +39,8 @@ def stage_events(database: Database, staging: Staging, with_kernels: bool) -> No
         if is_wanted and set(needed.split()) <= database.tables:
             for rows in database.batches(query):
                 staging.add_rows(table, rows)
+    if staging.value("SELECT count(*) FROM events WHERE start_ns IS NULL OR end_ns IS NULL"):
+        raise sqlite3.DataError("a task has no start or end")
     if "PYTORCH_API" in database.tables:
         _stage_operators(database, staging)
     for table in ("CANN_API", "PYTORCH_API"):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import shutil
 import sqlite3
-import tempfile
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -15,6 +14,7 @@ import pyarrow as pa
 from stepscope.importers.memscope.columns import DUMP, TRACE, Layout, locate
 from stepscope.log.errors import StepscopeError
 from stepscope.log.folders import cache_folder
+from stepscope.log.scratch import scratch_folder
 
 _DUMP_TABLES = ("memscope_dump", "leaks_dump")
 _BATCH_ROWS = 1 << 15
@@ -83,7 +83,7 @@ def _connect(path: Path) -> Iterator[sqlite3.Connection]:
         journal = path.with_name(path.name + "-wal")
         if journal.is_file() and journal.stat().st_size:
             # A killed job leaves rows in the journal, and reading those writes files.
-            scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=cache_folder("spill")))
+            scratch = stack.enter_context(scratch_folder(cache_folder("spill")))
             shutil.copyfile(journal, Path(scratch, "dump.db-wal"))
             address = shutil.copyfile(path, Path(scratch, "dump.db")).absolute().as_uri()
         else:

@@ -4,28 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import csv
-import tempfile
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from stepscope.log.errors import StepscopeError
+from stepscope.log.scratch import scratch_folder
 
 
 @contextlib.contextmanager
 def staged(target: Path) -> Iterator[Path]:
     """Yields an empty folder whose contents move into `target` if all goes well."""
-    is_new = not target.exists()
+    is_new = not os.path.lexists(target)
     try:
         target.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".stepscope-", dir=target) as draft:
-            yield Path(draft)
-            entries = sorted(Path(draft).iterdir())
-            if taken := [target / e.name for e in entries if (target / e.name).exists()]:
+        with scratch_folder(target) as draft:
+            yield draft
+            entries = sorted(draft.iterdir())
+            if taken := [target / e.name for e in entries if os.path.lexists(target / e.name)]:
                 raise StepscopeError(
                     f"{taken[0]} already exists. Choose another folder with -o, or remove it first."
                 )
-            for entry in entries:
-                entry.rename(target / entry.name)
+            with contextlib.ExitStack() as undo:  # some of the ranks would look like all of them
+                for entry in entries:
+                    undo.callback(entry.rename(target / entry.name).rename, entry)
+                undo.pop_all()
     except OSError as error:
         raise StepscopeError(
             f"cannot write to {target}: {error.strerror or error}. Choose another folder with -o."
