@@ -47,6 +47,26 @@ def test_outputs_of_an_epoch(tmp_path, lengths, before, after, leaks, notes):
     assert (len(job.findings("leak")), len(job.report["notes"])) == (leaks, notes)
 
 
+@pytest.mark.job
+def test_a_hook_that_training_and_evaluation_both_feed_is_one_finding(tmp_path):
+    source = """
+        net = nn.Linear(32, 128)
+        opt = torch.optim.SGD(net.parameters(), lr=0.01)
+        seen = []
+        net.register_forward_hook(lambda module, inputs, out: seen.append(out.detach()))
+        for _ in range(12):
+            net(torch.randn(64, 32)).sum().backward()  # culprit
+            opt.step()
+        with torch.no_grad():
+            for _ in range(12):
+                net(torch.randn(256, 32)).argmax(1)
+    """
+    job = record_forked(tmp_path, source)
+
+    (finding,) = job.findings("leak")
+    assert (finding["line"], finding["bytes"]) == (job.line(), 64 * 128 * 4)
+
+
 def test_a_graph_that_is_seen_again_after_the_last_step_still_grows():
     loop = Loop(np.arange(1, 21), np.arange(20) * 10, 200, "test", True, True)
     time_ns, nodes = np.array([[25, 55, 115, 195, 250], [300, 600, 1200, 2000, 2000]])

@@ -50,15 +50,22 @@ def find_leaks(run: Run) -> Verdict:
                 "That was taken to be on purpose."
             )
 
-    for group in merge([suspect for suspect in suspects if suspect not in cleared]):
+    groups = merge([suspect for suspect in suspects if suspect not in cleared])
+    told = set()  # what training and its evaluations both fill is one leak, with one fix
+    for group in sorted(groups, key=lambda group: not group[0].site.loop.is_main):
         holder = group[0].holder
         owner = (holder.owner, holder.scope) if holder else None
+        if owner and (owner, group[0].site.device) in told:
+            continue
         rate = sum(suspect.site.growth.bytes_per_step for suspect in group)
         if owner in graphs and graphs[owner].bytes_per_step > rate:
             continue  # the nodes outweigh the tensors, so the graph's finding tells it better
         if owner:
             graphs.pop(owner, None)
+        before = len(verdict.findings)
         _judge_tensors(run, group, rate, verdict)
+        if len(verdict.findings) > before:
+            told.add((owner, group[0].site.device))
     for graph in graphs.values():
         if graph.latest.bound is None and graph.bytes_per_step >= _SMALLEST_ACCIDENT_RATE:
             verdict.findings.append(_graph_finding(run, graph))
