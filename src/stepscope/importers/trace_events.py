@@ -20,7 +20,7 @@ from stepscope.log.text import as_utf8
 
 Event = TypeVar("Event")
 
-CHUNK_BYTES = 1 << 19  # a batch then fits the processor's cache
+CHUNK_BYTES = 1 << 18  # a batch then fits the processor's cache, and reuses the last one's memory
 _LONGEST_BYTES = 64 << 20  # of one event, or of what surrounds the array
 _ARRAY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _SEAM = re.compile(rb"\}\s*,\s*\{")

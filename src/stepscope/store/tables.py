@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import namedtuple
 from collections.abc import Iterator, Mapping
@@ -73,11 +74,21 @@ class Tables:
         self, folders: Mapping[int, Path], database: duckdb.DuckDBPyConnection | None = None
     ) -> None:
         self._folders = folders
-        self._database = database or connect()
-        self._cursor = self._database.cursor()
-        interruptible.add(self._cursor)
+        if database:
+            self._database = database
         self._views: set[str] = set()
         self._windows: list[list[Window]] = []  # a row must lie in one window of each list
+
+    @functools.cached_property
+    def _database(self) -> duckdb.DuckDBPyConnection:
+        """Made at the first query: that takes 20 ms, and a report asks only each process's."""
+        return connect()
+
+    @functools.cached_property
+    def _cursor(self) -> duckdb.DuckDBPyConnection:
+        cursor = self._database.cursor()
+        interruptible.add(cursor)
+        return cursor
 
     def has(self, table: str) -> bool:
         """Whether the table has any rows."""

@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from stepscope.store.nesting import outer_first
 from stepscope.store.tables import Ints
 
 Key = TypeVar("Key")
@@ -128,7 +129,7 @@ class Gatherer:
         columns = {name: np.concatenate([p.pop(name) for p in parts]) for name in list(parts[0])}
         columns["start"] += base_ns
         columns["end"] += base_ns
-        order = np.lexsort((-columns["end"], columns["start"]))
+        order = outer_first(columns["start"], columns["end"])
         return {name: columns.pop(name)[order] for name in list(columns)}
 
     def _columns(self, group: str, category: str, events: list[Event[Any]]) -> Columns:
@@ -156,8 +157,8 @@ class Gatherer:
             return columns | {
                 "external": _ints([one.external for one in args]),
                 "sequence": _ints([one.sequence for one in args]),
-                "shapes": self.shapes.of([bytes(one.shapes) for one in args]),
-                "types": self.types.of([bytes(one.types) for one in args]),
+                "shapes": self.shapes.of(_texts([one.shapes for one in args])),
+                "types": self.types.of(_texts([one.types for one in args])),
                 "stack": self.stacks.of([one.stack for one in args]),
             }
         columns["correlation"] = _ints([one.correlation for one in args])
@@ -218,6 +219,11 @@ def _ints(values: list[int]) -> Ints:
         return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
     except struct.error:  # unsigned, as addresses and handles are
         return np.array([value % 2**64 for value in values], np.uint64).view(np.int64)
+
+
+def _texts(values: list[msgspec.Raw]) -> list[bytes]:
+    """Twice as quick as `bytes` of each. JSON holds no zero byte."""
+    return b"\0".join(values).split(b"\0") if values else []
 
 
 def _floats(values: Sequence[float]) -> np.ndarray[Any, Any]:

@@ -44,7 +44,8 @@ def write_steps(writer: TableWriter, gathered: Gatherer, events: Columns) -> Col
         clock="ProfilerStep",
         marked=True,
     )
-    return {name: events.pop(name)[numbers < 0] for name in list(events)}
+    others = numbers < 0
+    return {name: events.pop(name)[others] for name in list(events)}
 
 
 def write_operators(writer: TableWriter, gathered: Gatherer, ops: Columns, stacks: Stacks) -> None:
