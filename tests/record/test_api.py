@@ -65,3 +65,11 @@ def test_import_is_light():
     check = "import sys, stepscope.cli.main; stepscope.step(); print(*sys.modules)"
 
     assert not {"torch", "duckdb", "pyarrow", "numpy"} & {*python("-c", check).stdout.split()}
+
+
+def test_help_is_light():
+    done = python("-X", "importtime", "-m", "stepscope", "--help")
+
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "Commands:" in done.stdout and "click" in imported
+    assert not {"torch", "duckdb", "pyarrow", "numpy"} & imported
