@@ -39,7 +39,7 @@ size_t Ledger::history_capacity() const {
 }
 
 uint32_t Ledger::allocate(Place place, Record& birth) {
-  Block& block = blocks_[key(place, birth.address)];
+  Block& block = blocks_[key(device_id(place), birth.address)];
   if (block.birth.kind) {  // the last block at this address went unseen
     Record event = birth;
     event.flags = 0;
@@ -75,7 +75,7 @@ uint32_t Ledger::allocate(Place place, Record& birth) {
     site.fullest_block = birth.id;
   }
   gauges_[site.gauge].add(birth);
-  block = {birth, key(place, birth.address), log_.last_position(), number - 1, false};
+  block = {birth, log_.last_position(), number - 1, device_id(place), false};
   return number - 1;
 }
 
@@ -107,13 +107,13 @@ void Ledger::free(Block& block, Record& event) {
   if (block.pending) return;
   write_end(block, kFree, event);
   block.pending = event.flags & kPending;
-  if (!block.pending) blocks_.erase(block.key);
+  if (!block.pending) blocks_.erase(key(block.device, block.birth.address));
 }
 
 void Ledger::release(Block& block, Record& event) {
   if (!block.pending) return;
   write_end(block, kRelease, event);
-  blocks_.erase(block.key);
+  blocks_.erase(key(block.device, block.birth.address));
 }
 
 // A reserve record's id is the device's reserved total afterwards.
@@ -168,7 +168,7 @@ std::vector<Record> Ledger::live_blocks(const std::string& device, uint32_t stac
   std::vector<Record> found;
   blocks_.for_each([&](Block& block) {
     if (!block.pending && block.birth.stack == stack &&
-        device_name(sites_[block.site].device) == device) {
+        device_name(block.device) == device) {
       found.push_back(block.birth);
     }
   });

@@ -25,8 +25,9 @@ struct Site {
 
 struct Block {
   Record birth;
-  uint64_t key, position;
+  uint64_t position;
   uint32_t site;
+  uint16_t device;
   bool pending;
 };
 
@@ -44,7 +45,10 @@ class Ledger {
   // `mark` is a step record whose `size` is the number of the step that it ends.
   void end_step(const Record& mark);
 
-  Block* find(Place place, uint64_t address) { return blocks_.find(key(place, address)); }
+  Block* find(Place place, uint64_t address) { return blocks_.find(key(device_id(place), address)); }
+  [[gnu::always_inline]] void prefetch(Place place, uint64_t address) const {
+    blocks_.prefetch(key(device_id(place), address));
+  }
   uint16_t place_id(Place place);
   void carry_into_new_segment();
 
@@ -58,9 +62,7 @@ class Ledger {
 
  private:
   // Two devices may use one address.
-  static uint64_t key(Place place, uint64_t address) {
-    return address ^ (uint64_t(device_id(place)) << 54);
-  }
+  static uint64_t key(uint16_t device, uint64_t address) { return address ^ (uint64_t(device) << 54); }
 
   void write_end(Block& block, Kind kind, Record& event);
   uint16_t gauge_of(Place place);

@@ -7,6 +7,8 @@ using std::to_string;
 
 uint64_t instruction_key(RawFrame raw) { return mix(mix(0, uintptr_t(raw.code)), raw.position); }
 
+bool same(RawFrame a, RawFrame b) { return a.position == b.position && a.code == b.code; }
+
 }  // namespace
 
 Whence Names::whence(StackMemo& memo) {
@@ -14,19 +16,16 @@ Whence Names::whence(StackMemo& memo) {
   void* object;
   int depth = read_frames(memo.thread(), frames, StackMemo::kDepth, module_call_code, &object);
   int known = memo.epoch == epoch_ ? memo.depth : 0;
-  uint32_t current = 0;
-  for (int at = 0; at < depth; ++at) {
-    RawFrame raw = frames[depth - 1 - at];
-    if (at >= known || memo.frames[at].code != raw.code || memo.frames[at].position != raw.position) {
-      known = 0;
-      memo.frames[at] = raw;
-      Shortcut& shortcut = shortcuts_[mix(current, raw.position << 16) >> 1 & (kShortcuts - 1)];
-      if (shortcut.raw.position != raw.position || shortcut.raw.code != raw.code || shortcut.caller != current) {
-        shortcut = {raw, current, stack(current, frame(raw))};
-      }
-      memo.stacks[at] = shortcut.stack;
-    }
-    current = memo.stacks[at];
+  int at = 0;
+  while (at < std::min(known, depth) && same(memo.frames[at], frames[depth - 1 - at])) ++at;
+  uint32_t current = at ? memo.stacks[at - 1] : 0, hash = at ? memo.hashes[at - 1] : 0;
+  for (; at < depth; ++at) {
+    RawFrame raw = memo.frames[at] = frames[depth - 1 - at];
+    // Not by the caller's number: each cache miss would then wait for the one before.
+    hash = memo.hashes[at] = mix(hash, raw.position << 16) >> 32;
+    Shortcut& shortcut = shortcuts_[hash % kShortcuts];
+    if (!same(shortcut.raw, raw) || shortcut.caller != current) shortcut = {raw, current, stack(current, frame(raw))};
+    current = memo.stacks[at] = shortcut.stack;
   }
   memo.epoch = epoch_;
   memo.depth = depth;
@@ -35,8 +34,7 @@ Whence Names::whence(StackMemo& memo) {
 
 bool Names::still_at(const StackMemo& memo, uint32_t stack) const {
   if (memo.epoch != epoch_ || !memo.depth || memo.stacks[memo.depth - 1] != stack) return false;
-  RawFrame top = read_top_frame(memo.thread()), last = memo.frames[memo.depth - 1];
-  return top.code == last.code && top.position == last.position;
+  return same(read_top_frame(memo.thread()), memo.frames[memo.depth - 1]);
 }
 
 // The offset is part of a frame, so that two calls on one line stay apart.

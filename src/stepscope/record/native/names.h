@@ -26,6 +26,7 @@ struct StackMemo {
   int depth;
   RawFrame frames[kDepth];
   uint32_t stacks[kDepth];
+  uint32_t hashes[kDepth];  // of the positions down to each frame
 };
 
 class Names {

@@ -34,13 +34,8 @@ std::string describe(void* const* frames, int count, int wanted) {
   return text;
 }
 
-}  // namespace
-
-void set_native_depth(int frames) { depth = std::min(frames, kDeepest); }
-
-uint32_t native_stack() {
-  int wanted = depth.load(std::memory_order_relaxed);
-  if (!wanted) return 0;
+// Apart, so that an allocation with no C frames wanted does not set up its large frame.
+[[gnu::noinline]] uint32_t capture(int wanted) {
   void* frames[kDeepest + kOwnFrames];
   int count = backtrace(frames, wanted + kOwnFrames);
   uint64_t key = mix(0, wanted);
@@ -51,6 +46,15 @@ uint32_t native_stack() {
   std::string text = describe(frames, count, wanted);
   Locked recording;
   return recording ? recording->native_stacks[key] = recording->names.text(text) : 0;
+}
+
+}  // namespace
+
+void set_native_depth(int frames) { depth = std::min(frames, kDeepest); }
+
+uint32_t native_stack() {
+  int wanted = depth.load(std::memory_order_relaxed);
+  return wanted ? capture(wanted) : 0;
 }
 
 }  // namespace stepscope

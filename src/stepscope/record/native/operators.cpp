@@ -49,6 +49,8 @@ void write_access(Recording& recording, const Record& op, size_t index, const at
                   uint8_t flags) {
   std::optional<TensorMemory> memory = memory_of(tensor);
   if (!memory) return;
+  recording.ledger.prefetch(memory->place, memory->storage);
+  uint32_t layout = layout_id(recording, *memory);
   Block* block = recording.ledger.find(memory->place, memory->storage);
   Record access{};
   access.kind = kAccess;
@@ -56,7 +58,7 @@ void write_access(Recording& recording, const Record& op, size_t index, const at
   access.place = block ? block->birth.place : recording.ledger.place_id(memory->place);
   access.thread = op.thread;
   access.stack = index;
-  access.detail = layout_id(recording, *memory);
+  access.detail = layout;
   access.time = op.time;
   access.id = block ? block->birth.id : 0;
   access.address = memory->address;

@@ -162,6 +162,7 @@ void on_alloc(Place place, uint64_t address, uint64_t size, uint64_t requested) 
   Milestone reached{};
   uint32_t native_frames = native_stack();
   if (Locked recording{}) {
+    recording->ledger.prefetch(place, address);
     ThreadContext& thread = this_thread();
     if (thread.own_work) return;
     Record birth = block_event(*recording, address, size, thread);
@@ -200,15 +201,16 @@ void on_older_block(Place place, uint64_t address, uint64_t size, uint64_t reque
 
 void on_free(Place place, uint64_t address, bool pending) {
   if (Locked recording{}) {
+    recording->ledger.prefetch(place, address);
+    ThreadContext& thread = this_thread();
+    Record event{};
+    event.time = now();
     Block* block = recording->ledger.find(place, address);
     if (!block) return;
-    ThreadContext& thread = this_thread();
     // A temporary dies in the call that made it, and needs no second walk of the stack.
     uint32_t made_at = block->birth.stack;
-    Record event{};
     event.thread = thread.id;
     event.stack = recording->names.still_at(thread.memo, made_at) ? made_at : recording->whence(thread).stack;
-    event.time = now();
     event.address = address;
     event.flags = (pending ? kPending : 0) | (thread.collecting ? kByCollector : 0);
     recording->ledger.free(*block, event);
