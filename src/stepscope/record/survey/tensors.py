@@ -6,6 +6,7 @@ Callers have `__torch_function__` turned off. Reading through TensorBase bypasse
 from __future__ import annotations
 
 import gc
+import sys
 from typing import Any
 
 import torch
@@ -113,12 +114,23 @@ def saved_by(node: Node) -> list[object]:
     else:
         slots = _slots_of(type(node))
     for slot in slots if CAN_READ_SAVED else ():
+        if _backward_has_begun():
+            break
         try:
             saved = slot.__get__(node)
             found += [each.data for each in (saved if type(saved) is tuple else (saved,))]
         except (RuntimeError, AttributeError):  # backward has released it
             continue
     return found
+
+
+def _backward_has_begun() -> bool:
+    """Another thread may get a turn during a survey. Backward then frees what is saved, without
+    the GIL, and reading it meanwhile crashes the job.
+    """
+    return any(
+        top.f_code.co_name == "_engine_run_backward" for top in sys._current_frames().values()
+    )
 
 
 def _slots_of(kind: type) -> list[Any]:
