@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from stepscope.analysis.memory.changes import memory_changes
+from stepscope.analysis.memory.changes.summary import memory_changes
 from stepscope.store.manifest import Manifest, Process, write_manifest
 from stepscope.store.run import Run, open_run
 from stepscope.store.writer import TableWriter

@@ -14,7 +14,7 @@ from pathlib import Path
 from stepscope.log.folders import FORMAT_VERSION, create_run
 from stepscope.log.injection import injection_variables
 from stepscope.log.options import as_variables
-from stepscope.store.fold import finish_run
+from stepscope.store.fold.runs import finish_run
 
 ROOT = Path(__file__).resolve().parent.parent
 JOB = ROOT / "tests/stored/job.py"

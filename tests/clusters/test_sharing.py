@@ -15,7 +15,7 @@ from stepscope.log.errors import StepscopeError
 from stepscope.log.injection import injection_variables
 from stepscope.log.jobs import job_part
 from stepscope.log.sharing import join_run
-from stepscope.store.fold import finish_run
+from stepscope.store.fold.runs import finish_run
 from stepscope.store.run import open_run
 
 TRAIN = """

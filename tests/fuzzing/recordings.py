@@ -5,7 +5,7 @@ import os
 
 from support import python, write_script
 
-from stepscope.store.fold import finish_run
+from stepscope.store.fold.runs import finish_run
 from stepscope.store.incidents import Arrival, Call, Sighting, Stall, write_stall
 
 JOB = """

@@ -1,6 +1,6 @@
 """Which rank is blamed, from stacks written out by hand."""
 
-from stepscope.analysis.hangs import explain, find_hang, long_wait
+from stepscope.analysis.hangs.verdict import explain, find_hang, long_wait
 from stepscope.store.incidents import Arrival, Call, Sighting, Stall, parse_dump
 
 TORCH = "/lib/site-packages/torch"

@@ -5,7 +5,7 @@ from built_run import build_run
 from support import MiB, command, record_forked
 
 from stepscope.analysis.comparison import compare, pick_side
-from stepscope.analysis.memory.changes import aligned_operators, changed_blocks
+from stepscope.analysis.memory.changes.summary import aligned_operators, changed_blocks
 from stepscope.report.comparison import print_comparison
 from stepscope.report.console import make_console
 

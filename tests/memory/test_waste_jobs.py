@@ -4,7 +4,7 @@ import pytest
 from harness.routes import Route
 from support import SHARED, MiB, needs_shared, record, record_forked
 
-from stepscope.analysis.memory.waste import find_waste
+from stepscope.analysis.memory.waste.verdict import find_waste
 
 pytestmark = pytest.mark.job
 

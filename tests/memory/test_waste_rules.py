@@ -5,7 +5,7 @@ import random
 import pytest
 from built_run import build_run
 
-from stepscope.analysis.memory.waste import find_waste, waste_labels
+from stepscope.analysis.memory.waste.verdict import find_waste, waste_labels
 
 
 def run_of(folder, units, sizes=None, host="", **more):

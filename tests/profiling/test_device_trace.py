@@ -13,8 +13,9 @@ pytestmark = pytest.mark.job
 
 AS_IF_ON_CUDA = """
     import stepscope
-    from stepscope.record import profiling_vendor
-    profiling_vendor.find_device = lambda **_: "cuda"
+    from stepscope.api import profiler
+    from stepscope.record.profiling import window
+    window.find_device = profiler.find_device = lambda **_: "cuda"
 
     def loop(steps):
         for _ in range(steps):

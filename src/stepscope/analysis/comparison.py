@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from stepscope.analysis.memory.changes import MemoryChanges, memory_changes
+from stepscope.analysis.memory.changes.summary import MemoryChanges, memory_changes
 from stepscope.analysis.timing.changes import TimeChange, time_changes
 from stepscope.log.errors import StepscopeError
 from stepscope.log.units import count_of

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from stepscope.analysis.hangs_stacks import site_of
+from stepscope.analysis.hangs.stacks import site_of
 from stepscope.analysis.memory.peak_moments import LiveBlocks, Moment, by_role
 from stepscope.analysis.sites import Line
 from stepscope.log.units import count_of, format_size

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 from stepscope.analysis.crashes import Crash, crash_notes, find_crash, in_order, order_of_deaths
 from stepscope.analysis.findings import Finding, Verdict
-from stepscope.analysis.hangs import find_hang
+from stepscope.analysis.hangs.verdict import find_hang
 from stepscope.analysis.leaks.verdict import find_leaks
 from stepscope.analysis.memory.corruption import find_corruption
 from stepscope.analysis.memory.oom import find_oom
 from stepscope.analysis.memory.peak import Peak, Snapshot, find_peaks, find_snapshots
-from stepscope.analysis.memory.waste import find_waste
+from stepscope.analysis.memory.waste.verdict import find_waste
 from stepscope.analysis.merging import merge_findings, merge_notes
 from stepscope.analysis.overflow.verdict import Origin, find_origins, judge_origins
 from stepscope.analysis.ranks.summary import RankSummary, summarise_rank

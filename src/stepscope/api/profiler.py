@@ -16,7 +16,8 @@ from stepscope.api.profiler_config import ProfilerAction, _ExperimentalConfig, n
 from stepscope.api.profiler_cycles import RecordedCycle
 from stepscope.log.options import EMPTY_CYCLE_STATUS
 from stepscope.log.units import count_of
-from stepscope.record import core, profiling_vendor, session
+from stepscope.record import core, session
+from stepscope.record.profiling.vendor import VendorSettings, find_device
 
 _RECORDING = (ProfilerAction.RECORD, ProfilerAction.RECORD_AND_SAVE)
 _LONGEST_METADATA = 4096
@@ -180,12 +181,12 @@ class profile:
         atexit.unregister(self.stop)
         atexit.register(self.stop)
 
-    def _vendor_settings(self) -> profiling_vendor.VendorSettings | None:
-        device = profiling_vendor.find_device(or_available=True) if self._on_device else None
+    def _vendor_settings(self) -> VendorSettings | None:
+        device = find_device(or_available=True) if self._on_device else None
         if not device:
             return None
         config = self._config.for_vendor()
-        return profiling_vendor.VendorSettings(device, self.record_shapes, config)
+        return VendorSettings(device, self.record_shapes, config)
 
     def _save(self) -> None:
         if self._last:

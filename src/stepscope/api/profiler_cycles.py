@@ -15,8 +15,8 @@ from stepscope.log.folders import cache_folder, create_run
 from stepscope.log.notes import Metadata
 from stepscope.log.options import Options
 from stepscope.record import session
-from stepscope.record.profiling import Cycle
-from stepscope.record.profiling_vendor import VendorSettings
+from stepscope.record.profiling.cycle import Cycle
+from stepscope.record.profiling.vendor import VendorSettings
 
 
 class RecordedCycle:

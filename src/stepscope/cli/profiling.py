@@ -27,7 +27,7 @@ def write_cycle(
     from stepscope.importers.attach import attach
     from stepscope.report.export import ascend, chrome, stacks
     from stepscope.report.export.files import staged
-    from stepscope.store.fold import fold_logs
+    from stepscope.store.fold.runs import fold_logs
     from stepscope.store.manifest import read_manifest
     from stepscope.store.run import Run, open_run
 

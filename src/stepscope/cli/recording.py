@@ -99,7 +99,7 @@ def _record(command: Sequence[str], seat: Seat, given: dict[str, str | None]) ->
 
 def _finish(folder: Path, status: int | None, given: dict[str, str | None]) -> int:
     from stepscope.importers.attach import attach_to_run
-    from stepscope.store.fold import finish_run
+    from stepscope.store.fold.runs import finish_run
 
     try:
         finish_run(folder, status, rank_workers(None))

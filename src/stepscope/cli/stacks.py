@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 def stacks(pid: int, as_json: bool) -> None:
     """Group the Python processes under PID by stack, and name the one that the others wait for."""
-    from stepscope.analysis.hangs import blind_spots, explain
+    from stepscope.analysis.hangs.verdict import blind_spots, explain
     from stepscope.launch.tree import look_at
 
     if sys.platform != "linux":
@@ -74,7 +74,7 @@ def make_watchdog(run: Path, root: int, timeout: float) -> Watchdog:
 
 
 def _announce(stalls: list[Stall]) -> bool:
-    from stepscope.analysis.hangs import find_hang, long_wait
+    from stepscope.analysis.hangs.verdict import find_hang, long_wait
     from stepscope.report.console import make_console, print_line
 
     if stalls[0].partial:

@@ -14,7 +14,7 @@ from stepscope.importers import msprobe
 from stepscope.importers.sources import Candidate
 from stepscope.log.errors import StepscopeError
 from stepscope.log.folders import FOLLOWED, OVERFLOW_DUMPS
-from stepscope.store.fold import TABLES_FOLDER
+from stepscope.store.fold.runs import TABLES_FOLDER
 from stepscope.store.manifest import Manifest, Process
 from stepscope.store.writer import TableWriter
 

@@ -6,7 +6,7 @@ import functools
 import os
 import re
 
-_OWN_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+OWN_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 _LIBRARY = re.compile(
     r"""
@@ -30,7 +30,7 @@ _LIBRARY = re.compile(
 
 @functools.lru_cache(maxsize=4096)
 def is_user_file(path: str) -> bool:
-    if not path or path.startswith(_OWN_PACKAGE):
+    if not path or path.startswith(OWN_PACKAGE):
         return False
     return not _LIBRARY.search(path.replace("\\", "/"))
 

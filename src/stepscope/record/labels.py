@@ -49,14 +49,11 @@ def tag(target: object, name: str) -> None:
         raise TypeError(f"describer labels a tensor or an address, not a {type(target).__name__}")
     if _being_compiled() or not (running := session.current()):
         return
-    from stepscope.record import roles_blocks  # needs torch
+    from stepscope.record.roles.blocks import blocks_at, blocks_of  # needs torch
 
     core = running.core
     with running.guarded("Labelling a tensor"):
-        if type(target) is int:
-            blocks = roles_blocks.blocks_at(core, target)
-        else:
-            blocks = roles_blocks.blocks_of(core, target)
+        blocks = blocks_at(core, target) if type(target) is int else blocks_of(core, target)
         for block in blocks:
             core.note(Label(core.now(), threading.get_native_id(), "tag", name, block).to_json())
         if not blocks:

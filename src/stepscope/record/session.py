@@ -18,9 +18,9 @@ from stepscope.log.options import DEFAULT_OPERATOR_EVENTS, DEFAULT_OPERATOR_STEP
 from stepscope.log.user_code import is_user_file
 from stepscope.record import core, devices, last_words, limits, notebook, ranks
 from stepscope.record.collectives import Collectives
-from stepscope.record.profiling import Cycle
-from stepscope.record.profiling_window import Window
-from stepscope.record.roles import Roles
+from stepscope.record.profiling.cycle import Cycle
+from stepscope.record.profiling.window import Window
+from stepscope.record.roles.tracker import Roles
 from stepscope.record.stepping import StepCounter
 
 _LARGEST_SEGMENT = 64 << 20

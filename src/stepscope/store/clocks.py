@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stepscope.store.fold_history import History, OldSteps
+from stepscope.store.fold.history import History, OldSteps
 from stepscope.store.tables import Ints, Row, Tables
 from stepscope.store.writer import TableWriter
 

@@ -110,7 +110,7 @@ def open_run(path: str | os.PathLike[str], map_ranks: Map = in_turn) -> Run:
         return Run(folder, _without_damaged(folder, manifest))
 
     # The job is still running, or was killed together with its launcher.
-    from stepscope.store.fold import fold_logs
+    from stepscope.store.fold.runs import fold_logs
 
     scratch = scratch_path(cache_folder("unfinished"))
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)

@@ -14,7 +14,7 @@ from stepscope.importers.attach import attach_to_run
 from stepscope.log.options import FAIL_ON_STATUS, Options
 from stepscope.report.console import make_console
 from stepscope.report.terminal import print_report
-from stepscope.store.fold import finish_run
+from stepscope.store.fold.runs import finish_run
 from stepscope.store.run import Run, open_run
 
 _ASKED = {"decompose": "owners", "inefficient": "waste"}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stepscope.analysis.hangs_order import fallen_behind, parting, words_for
+from stepscope.analysis.hangs.order import fallen_behind, parting, words_for
 from stepscope.store.incidents import MOST_ARRIVALS, Arrival
 from stepscope.store.run import Run
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from stepscope.record import roles_models
 from stepscope.record.overflow.harms import Harm, Harms
 from stepscope.record.overflow.native import Operand
 from stepscope.record.overflow.values import Piece, Taint
+from stepscope.record.roles.models import name_modules, tensors_of
 from stepscope.record.survey.budget import Budget
 from stepscope.record.survey.objects import is_a
 
@@ -68,9 +68,9 @@ class LastingState:
 
     def _places(self) -> Iterator[tuple[int, Place]]:
         alive = self._models()
-        modules = roles_models.name_modules([m for m in alive if is_a(m, torch.nn.Module)])
+        modules = name_modules([m for m in alive if is_a(m, torch.nn.Module)])
         optimizers = [thing for thing in alive if is_a(thing, torch.optim.Optimizer)]
-        for tensor, role, name in roles_models.tensors_of(modules, optimizers):
+        for tensor, role, name in tensors_of(modules, optimizers):
             if role in _REACHED and (storage := _storage_of(tensor)):
                 yield storage, (_REACHED[role], name)
 

@@ -99,7 +99,7 @@ def _waste(rows: Rows) -> str:
     if not (rows.options.waste and rows.run.has("accesses")):
         rows.run.register("dump_waste", {"block": [-1]})
         return "NULL::VARCHAR"
-    from stepscope.analysis.memory.waste import waste_labels
+    from stepscope.analysis.memory.waste.verdict import waste_labels
 
     rows.run.register("dump_waste", waste_labels(rows.run))
     return _WASTE

@@ -7,8 +7,8 @@ import re
 import numpy as np
 import pyarrow as pa
 
-from stepscope.analysis.memory.waste_rules import KINDS, judge_pools
-from stepscope.analysis.memory.waste_sight import NEVER
+from stepscope.analysis.memory.waste.rules import KINDS, judge_pools
+from stepscope.analysis.memory.waste.sight import NEVER
 from stepscope.log.errors import StepscopeError
 from stepscope.store.schema import FRAMEWORK_POOL
 from stepscope.store.tables import quoted

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepscope.analysis.memory.owners import ROLES, create_block_owners
-from stepscope.analysis.memory.waste_sight import NEVER
+from stepscope.analysis.memory.waste.sight import NEVER
 from stepscope.store.schema import FRAMEWORK_POOL
 from stepscope.store.tables import Ints, quoted
 from stepscope.viewer.opened import Card

@@ -6,16 +6,16 @@ import numpy as np
 import pyarrow as pa
 
 from stepscope.analysis.findings import Verdict
-from stepscope.analysis.memory.waste_advice import (
+from stepscope.analysis.memory.waste.advice import (
     Story,
     can_mend,
     story_of,
     training_phases,
     waste_finding,
 )
-from stepscope.analysis.memory.waste_rules import KINDS, Pool, judge_pools
-from stepscope.analysis.memory.waste_savings import Curve, Waste, rank_waste
-from stepscope.analysis.memory.waste_sight import outside_use
+from stepscope.analysis.memory.waste.rules import KINDS, Pool, judge_pools
+from stepscope.analysis.memory.waste.savings import Curve, Waste, rank_waste
+from stepscope.analysis.memory.waste.sight import outside_use
 from stepscope.log.units import count_of
 from stepscope.store.run import Run
 from stepscope.store.schema import FRAMEWORK_POOL

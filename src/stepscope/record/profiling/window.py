@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from stepscope.log.notes import ProfileWindow
 from stepscope.log.options import Steps
-from stepscope.record import profiling_vendor
-from stepscope.record.profiling import Cycle
-from stepscope.record.profiling_calls import ModelCalls
+from stepscope.record.profiling.calls import ModelCalls
+from stepscope.record.profiling.cycle import Cycle
+from stepscope.record.profiling.vendor import VendorSettings, find_device
 
 if TYPE_CHECKING:
     from stepscope.record.session import Session
@@ -81,8 +81,8 @@ class Window:
         if step not in self._steps:
             self._close()
         elif not self._cycle:
-            device = profiling_vendor.find_device()
-            vendor = profiling_vendor.VendorSettings(device) if device else None
+            device = find_device()
+            vendor = VendorSettings(device) if device else None
             self._cycle = Cycle(self._session, vendor)
             self._cycle.open(step)
             if not self._marked:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 from array import array
@@ -10,11 +9,11 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 
 from stepscope.log.notes import Spans
+from stepscope.log.user_code import OWN_PACKAGE
 from stepscope.record.core import Core
 from stepscope.record.stepping import keep_from_dynamo
 
 _MOST_CALLS = 2_000_000
-_OWN_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class SpanBuffer:
@@ -104,6 +103,6 @@ class PythonCalls:
         """-1 for our own functions, which are left out."""
         if not (known := self._names.get(id(code))):
             text = f"{code.co_filename}({code.co_firstlineno}): {code.co_name}"
-            name = -1 if text.startswith(_OWN_PACKAGE) else self.spans.name_id(text)
+            name = -1 if text.startswith(OWN_PACKAGE) else self.spans.name_id(text)
             known = self._names[id(code)] = name, code
         return known[0]

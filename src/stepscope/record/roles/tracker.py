@@ -127,29 +127,30 @@ class Roles:
     def _walk(self, adopt: bool) -> None:
         import torch
 
-        from stepscope.record import roles_blocks, roles_models
+        from stepscope.record.roles.blocks import unseen_bytes
+        from stepscope.record.roles.models import name_modules, tensors_of
 
         for memory in (self._noted, self._names):
             if len(memory) > _MOST_REMEMBERED:
                 memory.clear()
         alive = self.models()
-        modules = roles_models.name_modules([m for m in alive if is_a(m, torch.nn.Module)])
+        modules = name_modules([m for m in alive if is_a(m, torch.nn.Module)])
         for module, name in modules:
             if self._names.get(id(module)) != name:
                 self._names[id(module)] = name
                 self._core.note(ModuleName(self._core.now(), id(module), name).to_json())
         optimizers = [thing for thing in alive if is_a(thing, torch.optim.Optimizer)]
         weights = []
-        for tensor, role, owner in roles_models.tensors_of(modules, optimizers):
+        for tensor, role, owner in tensors_of(modules, optimizers):
             # The free of an older CPU block goes unseen, and gradients are soon freed.
             self._note(tensor, role, owner, adopt=adopt and role != "gradients")
             if role == "weights":
                 weights.append(tensor)
         if weights:
-            self._unseen_bytes = roles_blocks.unseen_bytes(self._core, weights)
+            self._unseen_bytes = unseen_bytes(self._core, weights)
 
     def _note(self, tensor: object, role: str, name: str | None, *, adopt: bool = False) -> None:
-        from stepscope.record.roles_blocks import blocks_of
+        from stepscope.record.roles.blocks import blocks_of
 
         for block in blocks_of(self._core, tensor, adopt=adopt):
             noted = self._noted.get(block)

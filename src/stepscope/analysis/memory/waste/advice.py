@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.analysis.findings import Finding
-from stepscope.analysis.memory.waste_rules import Pool
-from stepscope.analysis.memory.waste_savings import Curve, Waste
-from stepscope.analysis.memory.waste_sight import Stretches, spans
+from stepscope.analysis.memory.waste.rules import Pool
+from stepscope.analysis.memory.waste.savings import Curve, Waste
+from stepscope.analysis.memory.waste.sight import Stretches, spans
 from stepscope.analysis.sites import line_of
 from stepscope.log.units import count_of, format_size
 from stepscope.store.run import Run

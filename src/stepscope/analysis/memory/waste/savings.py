@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from stepscope.analysis.memory.waste_rules import Pool
+from stepscope.analysis.memory.waste.rules import Pool
 from stepscope.store.tables import Ints
 
 

@@ -9,8 +9,8 @@ from itertools import groupby
 import msgspec
 
 from stepscope.analysis.findings import Finding, Verdict
-from stepscope.analysis.hangs_order import fallen_behind, parting, words_for
-from stepscope.analysis.hangs_stacks import (
+from stepscope.analysis.hangs.order import fallen_behind, parting, words_for
+from stepscope.analysis.hangs.stacks import (
     activity_of,
     collective_of,
     find_ranks,

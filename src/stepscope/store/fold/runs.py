@@ -1,4 +1,4 @@
-"""Turns a run's logs into tables."""
+"""Folds each process of a run, and finishes the run."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from stepscope.log.options import DEFAULT_OPERATOR_EVENTS
 from stepscope.log.overflow_notes import OVERFLOW_TABLES
 from stepscope.store.clocks import write_steps
 from stepscope.store.endings import note_endings
-from stepscope.store.fold_collectives import CollectiveFold
-from stepscope.store.fold_history import History
-from stepscope.store.fold_memory import MemoryFold
-from stepscope.store.fold_operators import OperatorFold
-from stepscope.store.fold_profile import NO_STEPS, write_profile_tables
+from stepscope.store.fold.collectives import CollectiveFold
+from stepscope.store.fold.history import History
+from stepscope.store.fold.memory import MemoryFold
+from stepscope.store.fold.operators import OperatorFold
+from stepscope.store.fold.profile import NO_STEPS, write_profile_tables
 from stepscope.store.log_reader import Notes, Records, look_up, read_segments
 from stepscope.store.manifest import Manifest, Process, read_manifest, write_manifest
 from stepscope.store.mapping import Failure, Map, in_turn, left_out

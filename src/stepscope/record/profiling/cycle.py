@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from stepscope.log.folders import device_traces_folder
 from stepscope.log.notes import TimedStep
-from stepscope.record.profiling_spans import Collections, PythonCalls
-from stepscope.record.profiling_vendor import DeviceTrace, VendorSettings
+from stepscope.record.profiling.spans import Collections, PythonCalls
+from stepscope.record.profiling.vendor import DeviceTrace, VendorSettings
 
 if TYPE_CHECKING:
     from stepscope.record.session import Session

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from stepscope.analysis.memory.changes_operators import NEW_BLOCKS, has_calls
+from stepscope.analysis.memory.changes.operators import NEW_BLOCKS, has_calls
 from stepscope.store.run import Run
 
 Group = dict[str, Any]  # like blocks of one side, and their number

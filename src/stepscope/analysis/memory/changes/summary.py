@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stepscope.analysis.memory.changes_blocks import changed_blocks, device_kind
-from stepscope.analysis.memory.changes_operators import common_level, line_up
+from stepscope.analysis.memory.changes.blocks import changed_blocks, device_kind
+from stepscope.analysis.memory.changes.operators import common_level, line_up
 from stepscope.analysis.sites import line_of
 from stepscope.store.run import Run
 from stepscope.store.schema import FRAMEWORK_POOL

@@ -1,0 +1,1 @@
+"""What changed in memory between two runs, steps or ranks."""

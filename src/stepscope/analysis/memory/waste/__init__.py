@@ -1,0 +1,1 @@
+"""Blocks that take up memory while nothing uses them."""

@@ -1,0 +1,1 @@
+"""Times chosen steps, for `--profile` and `stepscope.profiler`."""

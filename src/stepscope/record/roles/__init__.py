@@ -1,0 +1,1 @@
+"""Finds which blocks are a model's weights, gradients and optimizer state."""

@@ -1,0 +1,1 @@
+"""Turns a run's logs into tables."""
