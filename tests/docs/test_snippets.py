@@ -76,8 +76,6 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_leads_to_every_page():
-    linked = "".join(
-        page.read_text("utf-8") for page in (ROOT / "README.md", ROOT / "docs/run-format.md")
-    )
+    linked = (ROOT / "README.md").read_text(encoding="utf-8")
 
     assert [name for name in os.listdir(ROOT / "docs") if f"{name})" not in linked] == []

@@ -41,10 +41,32 @@ export function fillBar(opened, view, tab, card) {
     h("span.brand", {}, h("img", { src: "icon.svg", width: 20, alt: "" }), "stepscope"),
     h("nav", {}, tabs),
     h("span.path.muted.mono", { title: opened.path }, opened.path),
-    opened.is_running && h("button", { id: "refresh", onclick: refresh }, t("Still running: refresh", "仍在运行：刷新")),
-    select("card", t("Card", "卡序号"), cards, card.id, switchCard, { disabled: compares && !!base }),
-    compares && select("base", t("Baseline", "基线"), [["", t("None", "无")], ...baselines], base ?? "", (id) => go({ base: id, from: null, to: null })),
-    h("button", { id: "language", onclick: () => go({ lang: language() === "zh" ? "en" : "zh" }) }, t("中文", "English")),
-    h("button", { id: "theme", onclick: () => go({ theme: isDark ? "light" : "dark" }) }, isDark ? t("Light", "浅色") : t("Dark", "深色")),
+    opened.is_running &&
+      h(
+        "button",
+        { id: "refresh", onclick: refresh },
+        t("Still running: refresh", "仍在运行：刷新"),
+      ),
+    select("card", t("Card", "卡序号"), cards, card.id, switchCard, {
+      disabled: compares && !!base,
+    }),
+    compares &&
+      select(
+        "base",
+        t("Baseline", "基线"),
+        [["", t("None", "无")], ...baselines],
+        base ?? "",
+        (id) => go({ base: id, from: null, to: null }),
+      ),
+    h(
+      "button",
+      { id: "language", onclick: () => go({ lang: language() === "zh" ? "en" : "zh" }) },
+      t("中文", "English"),
+    ),
+    h(
+      "button",
+      { id: "theme", onclick: () => go({ theme: isDark ? "light" : "dark" }) },
+      isDark ? t("Light", "浅色") : t("Dark", "深色"),
+    ),
   );
 }

@@ -31,7 +31,11 @@ export function select(id, label, options, chosen, onChange, { disabled = false 
 /** A list of `[label, value]` pairs, without those that have no value. */
 export function facts(pairs) {
   const known = pairs.filter((pair) => pair && pair[1] != null && pair[1] !== "");
-  return h("dl.facts", {}, known.map(([label, value]) => [h("dt", {}, label), h("dd", {}, value)]));
+  return h(
+    "dl.facts",
+    {},
+    known.map(([label, value]) => [h("dt", {}, label), h("dd", {}, value)]),
+  );
 }
 
 export const swatch = (colour) => h("span.swatch", { style: { background: colour } });

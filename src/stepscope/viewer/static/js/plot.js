@@ -47,11 +47,19 @@ export class Plot {
     this.#listen();
   }
 
-  get right() { return this.element.clientWidth - 10; }
-  get width() { return Math.max(this.right - this.left, 1); }
-  get height() { return this.element.clientHeight; }
+  get right() {
+    return this.element.clientWidth - 10;
+  }
+  get width() {
+    return Math.max(this.right - this.left, 1);
+  }
+  get height() {
+    return this.element.clientHeight;
+  }
   /** Where the horizontal axis is drawn. */
-  get bottom() { return this.height - AXIS_HEIGHT; }
+  get bottom() {
+    return this.height - AXIS_HEIGHT;
+  }
 
   x(value) {
     const [from, to] = this.range;
@@ -223,7 +231,11 @@ export class Plot {
     const isInside = event && event.offsetX >= this.left && event.offsetX <= this.right;
     showTooltip(isInside && !event.buttons && this.hover?.(event.offsetX, event.offsetY), event);
     for (const { plot } of document.querySelectorAll(".plot")) {
-      const x = isInside && this.onRange && plot.extent === this.extent && plot.x(this.valueAt(event.offsetX));
+      const x =
+        isInside &&
+        this.onRange &&
+        plot.extent === this.extent &&
+        plot.x(this.valueAt(event.offsetX));
       plot.cursor.hidden = !x || x < plot.left || x > plot.right;
       plot.cursor.style.left = `${x}px`;
     }

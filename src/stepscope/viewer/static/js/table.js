@@ -34,7 +34,11 @@ export class Table {
     const reply = await this.#load(route, { ...parameters, sort, page, length });
     if (reply === this.#shown) return reply;
     this.#shown = reply;
-    const head = h("tr", {}, columns.map((column) => this.#heading(column, sort)));
+    const head = h(
+      "tr",
+      {},
+      columns.map((column) => this.#heading(column, sort)),
+    );
     const rows = reply.rows.map((row) => this.#row(row, columns));
     const table = h("table", {}, h("thead", {}, head), h("tbody", {}, rows));
     const why = this.blank || t("No row matches.", "没有符合条件的数据。");
@@ -93,16 +97,36 @@ export class Table {
     const pages = Math.max(Math.ceil(total / length), 1);
     const turn = (to) => go({ [`${this.name}.page`]: to > 1 ? Math.min(to, pages) : null });
     const arrow = (text, label, to) =>
-      h("button", { "aria-label": label, disabled: to < 1 || to > pages, onclick: () => turn(to) }, text);
+      h(
+        "button",
+        { "aria-label": label, disabled: to < 1 || to > pages, onclick: () => turn(to) },
+        text,
+      );
     const onchange = (event) => turn(Number(event.target.value));
     const resize = (value) => go({ [`${this.name}.length`]: value, ...this.firstPage });
     fill(
       this.footer,
-      h("span.total.muted.grow", {}, t(`${count(total)} row${total === 1 ? "" : "s"}`, `共 ${count(total)} 行`)),
+      h(
+        "span.total.muted.grow",
+        {},
+        t(`${count(total)} row${total === 1 ? "" : "s"}`, `共 ${count(total)} 行`),
+      ),
       arrow("‹", t("Previous page", "上一页"), page - 1),
-      h("label", {}, t("Page", "页"), h("input.page", { type: "number", min: 1, max: pages, value: page, onchange }), `/ ${count(pages)}`),
+      h(
+        "label",
+        {},
+        t("Page", "页"),
+        h("input.page", { type: "number", min: 1, max: pages, value: page, onchange }),
+        `/ ${count(pages)}`,
+      ),
       arrow("›", t("Next page", "下一页"), page + 1),
-      select(`${this.name}-length`, t("Rows", "每页"), LENGTHS.map((n) => [n, n]), length, resize),
+      select(
+        `${this.name}-length`,
+        t("Rows", "每页"),
+        LENGTHS.map((n) => [n, n]),
+        length,
+        resize,
+      ),
       h("button", { onclick: () => copy(table) }, t("Copy", "复制")),
       h("a.button", { href: csv, download: "" }, t("Download CSV", "下载 CSV")),
     );
@@ -111,7 +135,8 @@ export class Table {
 
 /** Through a selection, as the clipboard's own API is missing on plain HTTP beyond loopback. */
 function copy(table) {
-  const text = (cell) => cell.textContent.replace(/\s+/g, " ").replace(/^ ?(?=[=@]|[+-](?![\d.]+( \S+)?$))/, "'");
+  const text = (cell) =>
+    cell.textContent.replace(/\s+/g, " ").replace(/^ ?(?=[=@]|[+-](?![\d.]+( \S+)?$))/, "'");
   const lines = [...table.rows].map((row) => [...row.cells].map(text).join("\t"));
   const area = document.body.appendChild(h("textarea", {}, lines.join("\n")));
   area.select();

@@ -28,7 +28,12 @@ function scaled(value, units) {
 }
 
 const SIZES = ["B", "KiB", "MiB", "GiB", "TiB"].map((name, power) => [1024 ** power, name]);
-const TIMES = [[1, "ns"], [1e3, "µs"], [1e6, "ms"], [1e9, "s"]];
+const TIMES = [
+  [1, "ns"],
+  [1e3, "µs"],
+  [1e6, "ms"],
+  [1e9, "s"],
+];
 
 export const size = (bytes) => scaled(bytes, SIZES);
 export const duration = (ns) => scaled(ns, TIMES);

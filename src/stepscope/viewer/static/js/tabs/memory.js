@@ -44,9 +44,13 @@ export function mount(root, { card }) {
       graph ? [] : loadSteps("steps", asked),
     ]);
     const visible = fillLegend(legend, view, curves, named, chart.moment);
-    const blank = group === "stream"
-      ? t("No memory event names a stream. Choose the Global grouping.", "内存事件中没有流信息，请选择“全局”分组。")
-      : t("This source has no pool totals.", "该数据没有内存池总量记录。");
+    const blank =
+      group === "stream"
+        ? t(
+            "No memory event names a stream. Choose the Global grouping.",
+            "内存事件中没有流信息，请选择“全局”分组。",
+          )
+        : t("This source has no pool totals.", "该数据没有内存池总量记录。");
     chart.update({ ...visible, steps, blank: !curves.length && blank }, range, extent);
     fill(note, pointsNote(visible.curves, group === "stream" && about.streams_left_out));
   }
@@ -58,7 +62,13 @@ export function mount(root, { card }) {
     const lacksBlocks = kind === "allocations" && !view.base && !card.tables.includes("blocks");
     table.blank = lacksBlocks && onlyTotals();
     const wanted = filters.update(view, kind);
-    const parameters = { ...wanted, ...(wanted.within && asked), group, graph: graph?.name, rows: kind };
+    const parameters = {
+      ...wanted,
+      ...(wanted.within && asked),
+      group,
+      graph: graph?.name,
+      rows: kind,
+    };
     const shown = view.base ? [...columns, detailsColumn()] : columns;
     const { rows } = await table.update(view, "memory/table", parameters, shown);
     const row = view.base && rows.find((one) => String(one.row) === view.row);
@@ -67,7 +77,8 @@ export function mount(root, { card }) {
 
   return async (view) => {
     const about = await loadAbout("memory/about");
-    if (!about.has_history && !about.graphs.length && !about.has_components) return showNothing(page);
+    if (!about.has_history && !about.graphs.length && !about.has_components)
+      return showNothing(page);
     page.hidden = false;
     const choice = choose(view, about, card);
     const { graph, range, extent } = choice;
@@ -119,13 +130,20 @@ function restoreButton(chart, { asked }) {
 function pointsNote(curves, streamsLeftOut) {
   const events = curves.reduce((sum, curve) => sum + curve.events, 0);
   const shown = curves.reduce((sum, curve) => sum + curve.times.length, 0);
-  const points = shown < events
-    ? t(
-        `${count(events)} points merged into ${count(shown)}, keeping each pixel's extremes. Drag to zoom.`,
-        `${count(events)} 个点合并为 ${count(shown)} 个，保留每个像素的极值。框选可放大。`,
-      )
-    : t(`All ${count(events)} points shown. Drag to zoom.`, `已显示全部 ${count(events)} 个点。框选可放大。`);
-  const streams = t(` ${streamsLeftOut} quieter streams are not drawn.`, `另有 ${streamsLeftOut} 条流未绘制。`);
+  const points =
+    shown < events
+      ? t(
+          `${count(events)} points merged into ${count(shown)}, keeping each pixel's extremes. Drag to zoom.`,
+          `${count(events)} 个点合并为 ${count(shown)} 个，保留每个像素的极值。框选可放大。`,
+        )
+      : t(
+          `All ${count(events)} points shown. Drag to zoom.`,
+          `已显示全部 ${count(events)} 个点。框选可放大。`,
+        );
+  const streams = t(
+    ` ${streamsLeftOut} quieter streams are not drawn.`,
+    `另有 ${streamsLeftOut} 条流未绘制。`,
+  );
   return streamsLeftOut ? points + streams : points;
 }
 

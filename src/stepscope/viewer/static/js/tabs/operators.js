@@ -25,7 +25,10 @@ export function mount(root, { card }) {
 function build(root, card, about) {
   // Without a device, the analysis lets operators stand in for kernels and runtime calls.
   const has = (table, { filled }) => card.tables.includes(table) || filled.includes("reported");
-  const [hasKernels, hasCalls] = [has("device_tasks", about.kernels), has("api_calls", about.calls)];
+  const [hasKernels, hasCalls] = [
+    has("device_tasks", about.kernels),
+    has("api_calls", about.calls),
+  ];
   const names = {
     operators: t("Operators", "算子"),
     kernels: hasKernels ? t("Kernels", "内核") : t("CPU kernels", "CPU 内核"),
@@ -42,38 +45,57 @@ function build(root, card, about) {
   const label = t("Search names", "搜索名称");
   const oninput = () => go({ search: input.value, ...totals.firstPage }, { replace: true });
   const input = h("input", {
-    id: "search", type: "search", placeholder: label, "aria-label": label, oninput,
+    id: "search",
+    type: "search",
+    placeholder: label,
+    "aria-label": label,
+    oninput,
   });
-  const key = parts().map(([colour, name]) => h("span.muted", {}, swatch(`var(--${colour})`), name));
+  const key = parts().map(([colour, name]) =>
+    h("span.muted", {}, swatch(`var(--${colour})`), name),
+  );
   const scope = t(
     "The bar begins at the step's first task; Preparing is the time before that.",
     "条形从该步的第一个任务开始；此前的时间为“准备”。",
   );
   const height = subjects.length ? `0 0 ${118 + 26 * Math.min(about.steps.rows, 7)}px` : "1";
-  fill(root, h(".rows", {},
-    about.steps.rows > 0 && h(".panel.rows.operators-steps", { style: { flex: height } },
-      h(".toolbar", {},
-        h("h2", {}, t("Time per step", "每步耗时")),
-        h("span.muted.grow", {}, source(about.steps) || scope),
-        key,
-      ),
-      steps.element,
+  fill(
+    root,
+    h(
+      ".rows",
+      {},
+      about.steps.rows > 0 &&
+        h(
+          ".panel.rows.operators-steps",
+          { style: { flex: height } },
+          h(
+            ".toolbar",
+            {},
+            h("h2", {}, t("Time per step", "每步耗时")),
+            h("span.muted.grow", {}, source(about.steps) || scope),
+            key,
+          ),
+          steps.element,
+        ),
+      subjects.length > 0 && [
+        about.steps.rows > 0 && divider(),
+        h(".panel.rows.grow", {}, h(".toolbar", {}, switches, input, note), totals.element),
+      ],
     ),
-    subjects.length > 0 && [
-      about.steps.rows > 0 && divider(),
-      h(".panel.rows.grow", {}, h(".toolbar", {}, switches, input, note), totals.element),
-    ],
-  ));
+  );
 
   let isFirst = true;
 
   async function showTotals(view) {
     const subject = subjects.includes(view.subject) ? view.subject : subjects[0];
-    fill(switches, subjects.map((one) => {
-      const onclick = () => go({ subject: one, "totals.sort": null, ...totals.firstPage });
-      const pressed = String(one === subject);
-      return h("button", { id: `show-${one}`, "aria-pressed": pressed, onclick }, names[one]);
-    }));
+    fill(
+      switches,
+      subjects.map((one) => {
+        const onclick = () => go({ subject: one, "totals.sort": null, ...totals.firstPage });
+        const pressed = String(one === subject);
+        return h("button", { id: `show-${one}`, "aria-pressed": pressed, onclick }, names[one]);
+      }),
+    );
     if (document.activeElement !== input) input.value = view.search ?? "";
     const unprofiled = t(
       "Only the recorded calls count, and recording slowed them. For whole steps: ",
@@ -93,15 +115,20 @@ function build(root, card, about) {
     }
   }
 
-  return (view) => Promise.all([
-    about.steps.rows && steps.update(view, "operators/steps", {}, stepColumns(about.steps.filled)),
-    subjects.length && showTotals(view),
-  ]);
+  return (view) =>
+    Promise.all([
+      about.steps.rows &&
+        steps.update(view, "operators/steps", {}, stepColumns(about.steps.filled)),
+      subjects.length && showTotals(view),
+    ]);
 }
 
 const source = ({ filled }) =>
   filled.includes("reported") &&
-  t("From the profiler's own summary; the events are missing.", "来自性能分析器的汇总表；缺少事件数据。");
+  t(
+    "From the profiler's own summary; the events are missing.",
+    "来自性能分析器的汇总表；缺少事件数据。",
+  );
 
 const parts = () => [
   ["blue", t("Compute", "计算"), (step) => step.computing_ns - step.overlapped_ns],
@@ -153,7 +180,9 @@ function totalColumns(filled) {
   };
   const shareOf = filled.includes("device_ns")
     ? t("Share of device time", "设备耗时占比")
-    : filled.includes("self_ns") ? t("Share of self time", "自身耗时占比") : t("Share", "占比");
+    : filled.includes("self_ns")
+      ? t("Share of self time", "自身耗时占比")
+      : t("Share", "占比");
   return [
     { key: "name", label: t("Name", "名称"), cell: name },
     { key: "category", label: t("Core or level", "核类型或层级") },

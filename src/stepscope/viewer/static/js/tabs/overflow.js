@@ -54,7 +54,11 @@ export function mount(root, { card }) {
 function originList({ origins, total, notes }, chosen) {
   const items = origins.map((origin) => {
     const steps = origin.steps && [...new Set(origin.steps)].join("-");
-    const where = [steps && t(`step ${steps}`, `第 ${steps} 步`), phaseName(origin.phase), origin.place];
+    const where = [
+      steps && t(`step ${steps}`, `第 ${steps} 步`),
+      phaseName(origin.phase),
+      origin.place,
+    ];
     return h(
       "a.origin",
       { href: link({ call: origin.call }), "aria-current": origin.call === chosen && "true" },

@@ -75,7 +75,9 @@ function build(root, card, tracks) {
   const onchange = () => go({ arrows: arrows.checked ? null : "0" });
   const arrows = h("input", { id: "arrows", type: "checkbox", onchange });
   const hasStreams = tracks.some(({ layer }) => layer === "stream");
-  const toolbar = h(".toolbar", {},
+  const toolbar = h(
+    ".toolbar",
+    {},
     input,
     button("previous", "‹", t("Previous match", "上一个匹配")),
     button("next", "›", t("Next match", "下一个匹配")),
@@ -83,19 +85,28 @@ function build(root, card, tracks) {
     hasStreams && h("label", {}, arrows, t("Launch arrows", "下发连线")),
     h("button", { id: "whole", onclick: () => zoomTo(null) }, t("Show all", "全部显示")),
   );
-  fill(root, h(".columns", {},
-    h(".rows.grow", {},
-      h(".panel.rows.grow", {},
-        toolbar,
-        h(".timeline-overview", {}, overview.element),
-        h(".timeline-chart.grow", {}, chart.element, chart.scroller),
-        h(".toolbar.timeline-key", {}, key, tally),
+  fill(
+    root,
+    h(
+      ".columns",
+      {},
+      h(
+        ".rows.grow",
+        {},
+        h(
+          ".panel.rows.grow",
+          {},
+          toolbar,
+          h(".timeline-overview", {}, overview.element),
+          h(".timeline-chart.grow", {}, chart.element, chart.scroller),
+          h(".toolbar.timeline-key", {}, key, tally),
+        ),
+        divider(),
+        h(".panel.rows.timeline-range", {}, heading, table.element),
       ),
-      divider(),
-      h(".panel.rows.timeline-range", {}, heading, table.element),
+      side,
     ),
-    side,
-  ));
+  );
 
   async function showMatches(view) {
     const { total, position } = view.search ? await findMatches(loadMatches, view) : {};
@@ -148,7 +159,8 @@ function describe({ in_view, merged, launches, arrows }, wantsArrows) {
   const parts = [
     t(`${count(in_view)} events in range`, `范围内 ${count(in_view)} 个事件`),
     merged > 0 && t(`${count(merged)} merged`, `${count(merged)} 个已合并`),
-    wantsArrows && launches > arrows.length &&
+    wantsArrows &&
+      launches > arrows.length &&
       t(`zoom in for ${count(launches)} arrows`, `放大以显示 ${count(launches)} 条连线`),
   ];
   return parts.filter(Boolean).join(" · ");

@@ -75,13 +75,17 @@ export class Chart extends Plot {
   #shade(context) {
     const named = [];
     for (const { name, start, stop } of this.#shown.ranges) {
-      const [left, right] = [Math.max(this.x(start), this.left), Math.min(this.x(stop), this.right)];
+      const [left, right] = [
+        Math.max(this.x(start), this.left),
+        Math.min(this.x(stop), this.right),
+      ];
       context.fillStyle = colour("grey");
       context.globalAlpha = 0.11;
       context.fillRect(left, 15, right - left, this.bottom - 15);
       context.globalAlpha = 1;
       const fits = Math.floor(((right - left - 6) / context.measureText(name).width) * name.length);
-      if (fits < Math.min(name.length, 8) || named.some(([a, b]) => left < b && right > a)) continue;
+      if (fits < Math.min(name.length, 8) || named.some(([a, b]) => left < b && right > a))
+        continue;
       named.push([left, right]);
       context.fillStyle = colour("muted");
       context.fillText(fits < name.length ? `${name.slice(0, fits - 2)}…` : name, left + 3, 24);
@@ -136,14 +140,18 @@ export class Chart extends Plot {
     const near = curves.flatMap(({ times }) => times.filter((time) => away(time) <= SNAP_PIXELS));
     const at = near.sort((a, b) => away(a) - away(b))[0] ?? Math.floor(this.valueAt(x));
     const rows = curves.map((curve) => {
-      const [first, last] = [curve.times.indexOf(at), curve.times.findLastIndex((one) => one <= at)];
+      const [first, last] = [
+        curve.times.indexOf(at),
+        curve.times.findLastIndex((one) => one <= at),
+      ];
       const value = last < 0 ? curve.before : curve.values[last];
       if (value == null || at > curve.end) return null;
       const low = first < 0 ? value : Math.min(...curve.lows.slice(first, last + 1));
       const high = first < 0 ? value : Math.max(...curve.highs.slice(first, last + 1));
-      const text = low < high
-        ? [`${megabytes(low)} – ${megabytes(high)}`]
-        : [megabytes(value), h("span.muted", {}, ` ${count(value)} B`)];
+      const text =
+        low < high
+          ? [`${megabytes(low)} – ${megabytes(high)}`]
+          : [megabytes(value), h("span.muted", {}, ` ${count(value)} B`)];
       return [[sample(curve), curve.name], text];
     });
     const around = ranges.filter(({ start, stop }) => start <= at && at <= stop);

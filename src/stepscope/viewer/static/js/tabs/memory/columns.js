@@ -55,7 +55,8 @@ function numberCell(key, unit, isDifference) {
     const exact = { KB: "B", MB: "B", ms: "ns" }[unit];
     const lasts = key === "last" && value === TO_THE_END && t("Until the graph ends", "直到图结束");
     const title = exact ? `${count(value)} ${exact}` : lasts;
-    if (!isDifference || !Number(text)) return h("span", { title }, text.replace(/^-(?=[0.]+$)/, ""));
+    if (!isDifference || !Number(text))
+      return h("span", { title }, text.replace(/^-(?=[0.]+$)/, ""));
     return h(value > 0 ? "span.more" : "span.less", { title }, value > 0 ? `+${text}` : text);
   };
 }

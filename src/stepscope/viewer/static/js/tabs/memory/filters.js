@@ -15,12 +15,17 @@ export class Filters {
     const bound = (id, label) =>
       h("input", { id, type: "number", step: "any", placeholder: label, "aria-label": label });
     this.inputs = {
-      search: h("input", { id: "search", type: "search", placeholder: t("Part of a name", "按名称搜索") }),
+      search: h("input", {
+        id: "search",
+        type: "search",
+        placeholder: t("Part of a name", "按名称搜索"),
+      }),
       min: bound("min", t("Min", "最小值")),
       max: bound("max", t("Max", "最大值")),
     };
     const apply = (changes) => go({ ...changes, row: null, ...table.firstPage });
-    const query = () => apply(Object.fromEntries(FIELDS.map((k) => [k, this.inputs[k].value.trim()])));
+    const query = () =>
+      apply(Object.fromEntries(FIELDS.map((k) => [k, this.inputs[k].value.trim()])));
     const reset = () => {
       for (const input of Object.values(this.inputs)) input.value = "";
       apply({ search: null, min: null, max: null, within: null });
@@ -59,7 +64,13 @@ export class Filters {
     }
     this.#applied = view;
     this.within.value = ["alive", "changed"].includes(view.within) ? view.within : "";
-    const bytes = (text) => (Number.isFinite(parseFloat(text)) ? parseFloat(text) * FACTORS[unit] : null);
-    return { search: view.search, min: bytes(view.min), max: bytes(view.max), within: this.within.value };
+    const bytes = (text) =>
+      Number.isFinite(parseFloat(text)) ? parseFloat(text) * FACTORS[unit] : null;
+    return {
+      search: view.search,
+      min: bytes(view.min),
+      max: bytes(view.max),
+      within: this.within.value,
+    };
   }
 }

@@ -77,12 +77,17 @@ export function fillLegend(element, view, given, { ranges, total }, moment) {
     const peak = h("b.peak", {}, megabytes(curve.peak));
     return entry(curve.id, title, sample(curve), h("span.name", {}, curve.name), peak);
   });
-  const shaded = total > 0 && entry(
-    "ranges",
-    t("Narrow ranges show when zoomed in", "放大后显示较窄的区间"),
-    h("span.sample.shade"),
-    t(`Named ranges (${ranges.length} of ${count(total)})`, `命名区间（${ranges.length} / ${count(total)}）`),
-  );
+  const shaded =
+    total > 0 &&
+    entry(
+      "ranges",
+      t("Narrow ranges show when zoomed in", "放大后显示较窄的区间"),
+      h("span.sample.shade"),
+      t(
+        `Named ranges (${ranges.length} of ${count(total)})`,
+        `命名区间（${ranges.length} / ${count(total)}）`,
+      ),
+    );
   fill(element, curves.length > 0 && h("span.muted", {}, t("Peaks", "峰值")), entries, shaded);
   return {
     curves: curves.filter(({ id }) => !off.includes(id)),

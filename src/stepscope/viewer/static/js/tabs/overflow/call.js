@@ -41,15 +41,36 @@ export function tensorTable({ title, tensors, tensor_count }) {
     ["zeros", t("Zeros", "零值个数"), (one) => count(one.zeros), true],
   ];
   const row = (tag, content) =>
-    h("tr", {}, columns.map(([key, label, cell, numeric]) =>
-      h(numeric ? `${tag}.numeric` : tag, { "data-key": key }, content(label, cell)),
-    ));
+    h(
+      "tr",
+      {},
+      columns.map(([key, label, cell, numeric]) =>
+        h(numeric ? `${tag}.numeric` : tag, { "data-key": key }, content(label, cell)),
+      ),
+    );
   const rows = tensors.map((one) => row("td", (_, cell) => cell(one)));
   const some = tensor_count > tensors.length && `${tensors.length} / ${count(tensor_count)} · `;
-  const remark = t("min, max and mean are of the finite elements", "最小值、最大值和均值只统计有限元素");
+  const remark = t(
+    "min, max and mean are of the finite elements",
+    "最小值、最大值和均值只统计有限元素",
+  );
   return [
-    h("header", {}, h("h2", {}, t(`Tensors of ${title}`, `${title} 的张量`)), h("span.muted", {}, some, remark)),
-    h("table", {}, h("thead", {}, row("th", (label) => label)), h("tbody", {}, rows)),
+    h(
+      "header",
+      {},
+      h("h2", {}, t(`Tensors of ${title}`, `${title} 的张量`)),
+      h("span.muted", {}, some, remark),
+    ),
+    h(
+      "table",
+      {},
+      h(
+        "thead",
+        {},
+        row("th", (label) => label),
+      ),
+      h("tbody", {}, rows),
+    ),
   ];
 }
 

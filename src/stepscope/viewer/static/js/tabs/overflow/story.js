@@ -17,16 +17,22 @@ const REACHED = {
 
 export function story(told, chosen) {
   const hop = ({ call, title, node, place, gave, saturated, times }) =>
-    h("li", {}, h(
-      call === told.origin.call ? "a.hop.first" : "a.hop",
-      { href: link({ call }), title: place, "aria-current": call === chosen && "true" },
-      h("b", {}, title.replace(/^aten::/, "")),
-      times > 1 && ` ×${count(times)}`,
-      specials(gave, saturated),
-      h("small", {}, node?.replace("torch::autograd::", "") ?? place?.split("/").at(-1)),
-    ));
+    h(
+      "li",
+      {},
+      h(
+        call === told.origin.call ? "a.hop.first" : "a.hop",
+        { href: link({ call }), title: place, "aria-current": call === chosen && "true" },
+        h("b", {}, title.replace(/^aten::/, "")),
+        times > 1 && ` ×${count(times)}`,
+        specials(gave, saturated),
+        h("small", {}, node?.replace("torch::autograd::", "") ?? place?.split("/").at(-1)),
+      ),
+    );
   const harm = ({ reached, target, place }) =>
-    h("li.hop.harm", {},
+    h(
+      "li.hop.harm",
+      {},
       h("b", {}, t(...(REACHED[reached] ?? [reached, reached]))),
       target && ` ${target}`,
       h("small", {}, place),
@@ -34,7 +40,10 @@ export function story(told, chosen) {
   const more = (n) => n > 0 && h("li.muted", {}, t(`${count(n)} more`, `另有 ${count(n)} 个`));
   const spread = told.is_followed
     ? t("How it spread", "传播路径")
-    : t("Later calls with such a value (a dump does not follow values)", "其后含此类值的调用（dump 不追踪数值）");
+    : t(
+        "Later calls with such a value (a dump does not follow values)",
+        "其后含此类值的调用（dump 不追踪数值）",
+      );
   const hops = [hop(told.origin), told.head.map(hop), more(told.skipped), told.tail.map(hop)];
   return [
     h("h2.headline", {}, told.summary),

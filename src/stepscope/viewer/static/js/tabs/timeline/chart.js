@@ -106,7 +106,12 @@ export class Chart extends Plot {
     const from = Math.floor(this.scroller.scrollTop / SPARE_PIXELS - 1) * SPARE_PIXELS;
     const to = from + this.height + 3 * SPARE_PIXELS;
     const rows = [...this.#tops].filter(([, top]) => from <= top && top <= to).map(([row]) => row);
-    const where = { from: range[0], to: range[1], width: Math.round(this.width), rows: rows.join() };
+    const where = {
+      from: range[0],
+      to: range[1],
+      width: Math.round(this.width),
+      rows: rows.join(),
+    };
     this.#boxes = await this.#load("timeline/boxes", { ...where, search, exact });
     this.redraw();
     const isOnScreen = (row) => this.y(row) + ROW > TOP && this.y(row) < this.bottom;
@@ -181,7 +186,11 @@ export class Chart extends Plot {
       if (!isNamed) continue;
       const from = Math.max(x, this.left) + 3;
       context.fillStyle = colour("text");
-      context.fillText(fitted(context, leading(name, kind), x + width - from - 3), from, y + ROW / 2);
+      context.fillText(
+        fitted(context, leading(name, kind), x + width - from - 3),
+        from,
+        y + ROW / 2,
+      );
     }
     context.globalAlpha = 1;
   }
@@ -190,7 +199,12 @@ export class Chart extends Plot {
     context.strokeStyle = context.fillStyle = colour("text");
     context.globalAlpha = strength;
     for (const [fromRow, launch, toRow, start] of arrows) {
-      const [x0, y0, x1, y1] = [this.x(launch), this.y(fromRow), this.x(start), this.y(toRow) + ROW];
+      const [x0, y0, x1, y1] = [
+        this.x(launch),
+        this.y(fromRow),
+        this.x(start),
+        this.y(toRow) + ROW,
+      ];
       const middle = (y0 + y1) / 2;
       context.beginPath();
       context.moveTo(x0, y0);
@@ -205,7 +219,9 @@ export class Chart extends Plot {
     const row = [...this.#tops.keys()].find((one) => this.y(one) <= y && y < this.y(one) + ROW);
     const boxes = y >= TOP && y < this.bottom && this.#boxes.rows[row];
     if (!boxes) return null;
-    const away = boxes.starts.map((start, i) => Math.max(this.x(start) - x, x - this.x(boxes.ends[i])));
+    const away = boxes.starts.map((start, i) =>
+      Math.max(this.x(start) - x, x - this.x(boxes.ends[i])),
+    );
     const index = away.indexOf(Math.min(...away));
     if (!(away[index] <= NEAR_PIXELS)) return null;
     return Object.fromEntries(Object.entries(boxes).map(([key, values]) => [key, values[index]]));
@@ -216,7 +232,8 @@ export class Chart extends Plot {
     if (!box) return null;
     const { name, kind } = this.#boxes.labels[box.labels];
     const time = this.card.is_timed && duration(box.ends - box.starts);
-    if (box.counts === 1) return [h("b", {}, name), h("div", {}, kindLabel(kind), time && ` · ${time}`)];
+    if (box.counts === 1)
+      return [h("b", {}, name), h("div", {}, kindLabel(kind), time && ` · ${time}`)];
     const many = t(`${count(box.counts)} events, merged`, `${count(box.counts)} 个事件已合并`);
     const hint = t("Click to zoom in.", "点击以放大。");
     return [h("b", {}, many), time && ` · ${time}`, h(".muted", {}, hint)];
@@ -224,7 +241,8 @@ export class Chart extends Plot {
 
   #choose(x, y) {
     if (x < LEFT) {
-      const { index, track } = this.#placed.findLast((one) => this.y(one.track.first_row) <= y) ?? {};
+      const { index, track } =
+        this.#placed.findLast((one) => this.y(one.track.first_row) <= y) ?? {};
       return track && this.#canFold(track) && this.onToggle(index);
     }
     const box = this.#boxAt(x, y);

@@ -25,16 +25,23 @@ export function revealing(event, [from, to]) {
 
 export const help = () => [
   h("h2", {}, t("No event is selected", "未选择事件")),
-  h("p.muted", {}, t(
-    "Click one for its source line, its kernels and its memory.",
-    "点击事件以查看其源码行、内核和内存。",
-  )),
+  h(
+    "p.muted",
+    {},
+    t(
+      "Click one for its source line, its kernels and its memory.",
+      "点击事件以查看其源码行、内核和内存。",
+    ),
+  ),
   facts([
     [t("Zoom", "缩放"), t("wheel, W and S, or Shift-drag", "滚轮、W 和 S，或 Shift+拖动")],
     [t("Pan", "平移"), t("drag, or A and D", "拖动，或 A 和 D")],
     [t("Scroll", "滚动"), t("drag, ↑ and ↓, or Shift-wheel", "拖动、↑ 和 ↓，或 Shift+滚轮")],
     [t("Show all", "全部显示"), t("right-click, or 0", "右键，或 0")],
-    [t("Thin bars", "细条"), t("events narrower than a pixel, merged", "窄于一个像素的事件，已合并")],
+    [
+      t("Thin bars", "细条"),
+      t("events narrower than a pixel, merged", "窄于一个像素的事件，已合并"),
+    ],
   ]),
 ];
 
@@ -50,16 +57,28 @@ export async function details(event, card, range) {
     const elsewhere = place && place !== card.id && { card: place };
     const href = link({ tab: "blocks", block: block.block, from: null, to: null, ...elsewhere });
     const name = block.block == null ? h("span", {}, text) : h("a", { href }, text);
-    return h("li", {}, name, h("span", {}, [note, size(block.size_bytes)].filter(Boolean).join(" · ")));
+    return h(
+      "li",
+      {},
+      name,
+      h("span", {}, [note, size(block.size_bytes)].filter(Boolean).join(" · ")),
+    );
   };
   const { track, caller, site, tasks, allocated = [], accessed = [], more = [] } = event;
   const subject = SUBJECTS[track.layer];
   const hasTotals = subject && (track.layer !== "stream" || event.kind === "compute");
   const totals = link({ tab: "operators", subject, search: event.family });
-  const length = event.never_returned ? t("never returned", "未返回") : time(event.end_ns - event.start_ns);
-  const callerTitle = track.layer === "stream" ? t("Launched by", "下发自") : t("Called by", "调用方");
+  const length = event.never_returned
+    ? t("never returned", "未返回")
+    : time(event.end_ns - event.start_ns);
+  const callerTitle =
+    track.layer === "stream" ? t("Launched by", "下发自") : t("Called by", "调用方");
   const allocation = (block) =>
-    blockRow(block, `${t("block", "内存块")} ${block.block}`, block.is_live && t("still live", "仍存活"));
+    blockRow(
+      block,
+      `${t("block", "内存块")} ${block.block}`,
+      block.is_live && t("still live", "仍存活"),
+    );
   const access = (block) => {
     const verb = block.is_write ? t("write", "写") : t("read", "读");
     return blockRow(block, `${block.dtype ?? ""} [${block.shape ?? ""}]`, verb);
@@ -67,7 +86,9 @@ export async function details(event, card, range) {
   const stack = async (title, id) => id != null && [h("h3", {}, title), await stackList(id)];
   return [
     h("h2", {}, event.name),
-    h(".toolbar", {},
+    h(
+      ".toolbar",
+      {},
       h("a", { href: link(around(event)) }, t("Zoom to it", "缩放至此")),
       hasTotals && h("a", { href: totals }, t("Totals", "汇总")),
       card.tables.includes("blocks") &&
@@ -105,13 +126,20 @@ export async function details(event, card, range) {
   ];
 }
 
-const shapes = (text) => text?.split(";").filter(Boolean).map((shape) => `[${shape}]`).join(" ");
+const shapes = (text) =>
+  text
+    ?.split(";")
+    .filter(Boolean)
+    .map((shape) => `[${shape}]`)
+    .join(" ");
 
 function list(id, title, items, total = items.length) {
   const rest = count(total - items.length);
-  return items.length > 0 && [
-    h("h3", {}, title),
-    h("ul.timeline-links", { id }, items),
-    total > items.length && h(".muted", {}, t(`and ${rest} more`, `另有 ${rest} 项`)),
-  ];
+  return (
+    items.length > 0 && [
+      h("h3", {}, title),
+      h("ul.timeline-links", { id }, items),
+      total > items.length && h(".muted", {}, t(`and ${rest} more`, `另有 ${rest} 项`)),
+    ]
+  );
 }

@@ -24,7 +24,10 @@ export const kindName = (kind) => t(...entry(kind).slice(1));
 export const kindSwatch = (kind) => swatch(`var(--${kindColour(kind)})`);
 export const kindLabel = (kind) => h("span", {}, kindSwatch(kind), kindName(kind));
 
-export const legend = (kinds) => Object.keys(KINDS).filter((k) => kinds.has(k)).map(kindLabel);
+export const legend = (kinds) =>
+  Object.keys(KINDS)
+    .filter((k) => kinds.has(k))
+    .map(kindLabel);
 
 export const percent = (share) => (share == null ? MISSING : `${(share * 100).toFixed(1)}%`);
 
