@@ -9,6 +9,7 @@ import json
 import linecache
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from stepscope.record.roles.tracker import Roles
 from stepscope.record.stepping import StepCounter
 
 _LARGEST_SEGMENT = 64 << 20
+_LAST_TURN_SECONDS = 0.02
 
 
 class Session:
@@ -261,6 +263,9 @@ def end() -> None:
     if session:
         last_words.leave()
         session.stop()
+        # A thread that asked for the GIL during the last survey is still waiting. If it got it only
+        # while Python shuts down, as autograd's device thread can, the process would abort.
+        time.sleep(_LAST_TURN_SECONDS)
 
 
 def report_failure(run: Path, error: Exception) -> None:
