@@ -5,11 +5,13 @@ import json
 import pickle
 import sqlite3
 
+import numpy as np
 import pytest
 from fuzzing import seeds
 from fuzzing.trial import outcome, write_files
 
 from stepscope.importers import limits
+from stepscope.importers.opening import open_any
 from stepscope.log.errors import StepscopeError
 from stepscope.log.lives import read_lives
 from stepscope.log.options import Options
@@ -98,3 +100,17 @@ def test_a_database_with_empty_cells(tmp_path, change, shown):
 def test_a_gzip_bomb(tmp_path, monkeypatch, name, data):
     monkeypatch.setattr(limits, "FREE_BYTES", 1000)
     assert "unpacks to over" in outcome(write_files(tmp_path, {f"{name}.gz": gzip.compress(data)}))
+
+
+def test_an_array_whose_header_gives_an_endless_shape(tmp_path):
+    folder = tmp_path / "rank_0/Net/0/7"
+    folder.mkdir(parents=True)
+    name = "Exp.Default_Exp-op0.0.0.98.{}.0.DefaultFormat.Float32.npy"
+    np.save(folder / name.format("output"), np.array([np.inf], np.float32))
+    with (folder / name.format("input")).open("wb") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (10**30,)}
+        np.lib.format.write_array_header_1_0(file, header)
+
+    run = open_any(tmp_path)
+
+    assert run.rows("SELECT has_pos_inf FROM overflow_tensors WHERE is_output") == [(True,)]

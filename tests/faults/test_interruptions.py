@@ -145,3 +145,13 @@ def test_a_file_is_replaced_only_by_a_whole_one(tmp_path):
 def test_the_drafts_of_a_living_process_stay(tmp_path):
     with scratch_folder(tmp_path) as first, scratch_folder(tmp_path):
         assert first.is_dir()
+
+
+def test_a_replaced_file_stays_private(tmp_path):
+    report = tmp_path / "report.html"
+    report.touch(0o600)
+
+    with drafted(report) as draft:
+        draft.write_text("new")
+
+    assert (report.read_text(), report.stat().st_mode & 0o777) == ("new", 0o600)

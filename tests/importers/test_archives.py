@@ -72,7 +72,7 @@ def test_our_own_run_in_a_tar_in_a_zip(tmp_path, capsys):
 def test_path_may_lead_into_an_archive(tmp_path):
     path = zip_of(tmp_path / "a.zip", RANKS)
 
-    assert busy_ns(path / "prof" / "rank1") == {1: 5000}
+    assert busy_ns(path / "prof" / "rank1") == busy_ns(path / "rank1") == {1: 5000}
     with pytest.raises(StepscopeError, match=f"there is no {path}/rank7"):
         open_any(path / "rank7")
 

@@ -266,3 +266,29 @@ def test_what_an_import_has_no_blocks_for_is_unrecorded(tmp_path):
     assert peak.cache_bytes == 50
     (snapshot,) = report_of(run)["processes"][0]["snapshots"]
     assert snapshot["owners"] == {"unrecorded": 100, "weights": 30}
+
+
+@pytest.mark.job
+def test_ddps_buckets_are_gradients_and_earlier_data_is_no_activation(tmp_path):
+    source = """
+        import os, torch, torch.distributed as dist
+        peer = os.fork()
+        dist.init_process_group("gloo", "file://" + os.path.abspath("meet"), rank=int(not peer),
+                                world_size=2)
+        data = torch.ones(1 << 20)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512, bias=False))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(4):
+            optimizer.zero_grad()
+            model(torch.ones(1, 512)).sum().backward()
+            optimizer.step()
+        torch.empty(16 << 20, dtype=torch.uint8)
+        del data
+        dist.destroy_process_group()
+        os.waitpid(peer, 0) if peer else os._exit(0)
+        """
+    job = record(tmp_path, source, env={"GLOO_SOCKET_IFNAME": "lo"})
+
+    (peak,) = job.report["processes"][0]["peaks"]
+    assert (peak["owners"]["weights"], peak["owners"]["gradients"]) == (MiB, 2 * MiB)
+    assert peak["owners"].get("activations", 0) < MiB

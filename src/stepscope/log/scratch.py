@@ -47,14 +47,17 @@ def drafted(target: Path) -> Iterator[Path]:
     real = target.resolve()  # a link stays a link
     with scratch_folder(real.parent) as folder:
         yield folder / real.name
+        with contextlib.suppress(OSError):  # there may be no earlier file
+            shutil.copymode(real, folder / real.name)
         (folder / real.name).replace(real)
 
 
 def _pid_space() -> str:
-    """Containers may share a host's name and a disk, and still count their pids apart."""
+    """Containers and hosts may share a name and a disk, and still count their pids apart."""
     name = socket.gethostname()
     with contextlib.suppress(OSError):
         name += os.readlink("/proc/self/ns/pid")
+        name += Path("/proc/sys/kernel/random/boot_id").read_text()
     return f"{zlib.crc32(os.fsencode(name)):08x}"
 
 

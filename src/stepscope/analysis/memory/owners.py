@@ -60,6 +60,9 @@ WITH chosen AS NOT MATERIALIZED ({chosen}),
 passes AS (
     SELECT alloc_ns, phase = 'forward' AS forward FROM ({everything})
     WHERE phase IN ('forward', 'backward')
+    -- Before any forward pass, a thread with no stack is not autograd's, but gloo's or the like.
+    QUALIFY stack IS NOT NULL
+        OR coalesce(alloc_ns >= min(alloc_ns) FILTER (phase = 'forward') OVER (), true)
     -- A first layer that is refused its output leaves no block.
     UNION ALL SELECT time_ns, true FROM refusals JOIN stack_kinds USING (stack) WHERE forward),
 outside AS (

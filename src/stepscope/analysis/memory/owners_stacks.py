@@ -27,6 +27,11 @@ _ROLES = [
         """file LIKE '%torch/optim/%'
         AND function IN ('_init_group', '_process_value_according_to_param_policy')""",
     ),
+    (
+        "gradients",  # DDP's buckets, which it builds again in the second step
+        """file LIKE '%/nn/parallel/distributed.py'
+        AND (function = '_ddp_init_helper' OR code LIKE '%_rebuild_buckets()%')""",
+    ),
     ("inputs", "file LIKE '%torch/utils/data/%'"),
     ("activations", "file LIKE '%torch/utils/checkpoint.py' AND function = 'recompute_fn'"),
 ]

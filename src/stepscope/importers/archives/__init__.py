@@ -68,7 +68,11 @@ def unpacked(path: Path, progress: Callable[[int, int], None] = lambda *_: None)
             for link in links[:1]
         ]
         aliases = (*found.aliases, (str(folder), str(archive)))
-        inside = folder / found.root.relative_to(archive)
+        asked = found.root.relative_to(archive)
+        # The path may leave out a folder that holds everything, such as `stepscope-runs`.
+        wrappers = _innermost(folder).relative_to(folder).parts
+        places = [folder.joinpath(*wrappers[:depth], asked) for depth in range(len(wrappers) + 1)]
+        inside = next(filter(Path.exists, places), places[0])
         found = Unpacked(_innermost(inside), (*found.notes, *notes), aliases)
     return found
 

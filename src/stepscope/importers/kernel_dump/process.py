@@ -28,6 +28,11 @@ _GRADIENT = re.compile(r"^Gradients_|Grad(Ext)?-op|Backward")
 _DIFFERENTIATED = re.compile(r"Grad_([A-Za-z0-9]+)_|Expand__(\w+?)(?:Backward|Grad)_")
 _FLAGS = ("has_nan", "has_pos_inf", "has_neg_inf")
 
+# What NumPy raises for a damaged header.
+_UNREADABLE = (
+    OSError, ValueError, EOFError, TypeError, MemoryError, OverflowError, SyntaxError, TokenError,
+)  # fmt: skip
+
 
 @dataclass
 class _Kernel:
@@ -140,7 +145,7 @@ def _load(file: Path) -> np.ndarray | None:
     try:
         with file.open("rb") as stream:
             array = np.lib.format.read_array(stream, allow_pickle=False)
-    except (OSError, ValueError, EOFError, TypeError, MemoryError, SyntaxError, TokenError):
+    except _UNREADABLE:
         return None
     return array if array.dtype.kind in "biuf" else None
 
