@@ -32,7 +32,8 @@ def print_report(console: Console, diagnosis: Diagnosis, path: str) -> None:
     for crash in shown:
         print_line(console, "CRASH", crash.summary, "bold red")
         print_details(console, crash.details)
-    notes = [note for note in diagnosis.notes if note not in crash_notes(shown)]
+    said = crash_notes(shown)
+    notes = [note for note in diagnosis.notes if note not in said]
     for finding in diagnosis.findings[:_MOST_FINDINGS]:
         _print_finding(console, finding, diagnosis.has_ranks, path)
     if (more := len(diagnosis.findings) - _MOST_FINDINGS) > 0:
